@@ -1,0 +1,74 @@
+"""Moving arrays between the host, devices and meshes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+DATA_AXIS = "data"
+
+
+def ambient_mesh() -> Mesh | None:
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+def all_devices_mesh() -> Mesh:
+    # By process, so that each process's share of a batch lies on its own devices.
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    return Mesh(np.array(devices), (DATA_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def mesh_of(array: Any) -> Mesh | None:
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        return sharding.mesh
+    return None
+
+
+def spec_of(array: Any) -> PartitionSpec | None:
+    """How an array is split over a mesh, or None if it is whole on each of its devices."""
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, NamedSharding) and any(sharding.spec):
+        return sharding.spec
+    return None
+
+
+def place(arrays: Sequence[Any], shardings: Sequence[Sharding], *, copy: bool = False) -> list[jax.Array]:
+    """The arrays with the given shardings and no weak types. With `copy`, they share no buffer."""
+    arrays = [
+        np.asarray(a) if getattr(a, "weak_type", True) and not spec_of(a) else a  # also Python numbers
+        for a in arrays
+    ]
+    if all(sharding.is_fully_addressable for sharding in shardings):
+        owned = [np.array(a) if copy and isinstance(a, np.ndarray) else a for a in arrays]
+        placed = jax.device_put(owned, list(shardings))
+        return jax.device_put(placed, list(shardings), may_alias=False) if copy else placed
+    return [_place_globally(a, s, copy) for a, s in zip(arrays, shardings, strict=True)]
+
+
+def to_host(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """NumPy copies. Where an array is split between processes, all of them must call this."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and array.is_fully_addressable:
+            array.copy_to_host_async()
+    # On the CPU, np.asarray is a view of the device's buffer, and the next step overwrites that.
+    return [np.array(_whole(array)) for array in arrays]
+
+
+def _whole(array: Any) -> Any:
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return array
+    if not array.is_fully_replicated:
+        assert isinstance(array.sharding, NamedSharding)
+        array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
+    return array.addressable_data(0)
+
+
+def _place_globally(array: Any, sharding: Sharding, copy: bool) -> jax.Array:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return jax.device_put(array, sharding, may_alias=False if copy else None)
+    host = np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    return jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))

@@ -1,0 +1,136 @@
+"""NNX objects as one static structure and a flat list of plain arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+Path = tuple[str, ...]
+Arrays = list[Any]
+
+
+def name_of(path: Path) -> str:
+    return "/".join(path)
+
+
+def path_of(keys: Sequence[Any]) -> Path:
+    """A pytree path as names, less the `.value` that a Variable adds."""
+    boxed = jax.tree_util.GetAttrKey("value")
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != boxed)
+
+
+def by_path(tree: Any) -> dict[Path, Any]:
+    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def without_intermediates(node: Any) -> Any:
+    """A copy that shares the arrays and has nothing sown, which would otherwise grow with every call."""
+    node = nnx.clone(node)
+    for _, module in nnx.iter_modules(node):
+        for name in [k for k, v in vars(module).items() if isinstance(v, nnx.Intermediate)]:
+            delattr(module, name)
+    return node
+
+
+class Graph:
+    """The result of walking NNX objects once.
+
+    Typed random keys appear in `arrays` as their integer data, so that placing, copying and saving
+    need no special case for them.
+    """
+
+    def __init__(self, node: Any) -> None:
+        self._graphdef, self._state = nnx.split(node)
+        leaves, self._treedef = jax.tree.flatten_with_path(self._state)
+        self.paths = [path_of(keys) for keys, _ in leaves]
+        self.boxed_paths = [
+            tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in leaves
+        ]
+        self._key_impls = {i: _key_impl(leaf) for i, (_, leaf) in enumerate(leaves) if _is_key(leaf)}
+        self.arrays: Arrays = [_plain(leaf) for _, leaf in leaves]
+
+    def same_structure(self, other: "Graph") -> bool:
+        return self._graphdef == other._graphdef and self._treedef == other._treedef
+
+    def select(self, only: Any) -> list[int]:
+        """The positions of the arrays that an NNX filter picks."""
+        picked = by_path(nnx.filter_state(self._state, only))
+        return [i for i, path in enumerate(self.paths) if path in picked]
+
+    def variables(self) -> list[tuple[int, Any]]:
+        """Each Variable that holds one array, with that array's position."""
+        position = {path: i for i, path in enumerate(self.paths)}
+        named = ((tuple(map(str, path)), value) for path, value in nnx.to_flat_state(self._state))
+        return [(position[p], v) for p, v in named if p in position and isinstance(v, nnx.Variable)]
+
+    def merge(self, arrays: Arrays) -> Any:
+        """New objects that hold `arrays`."""
+        return nnx.merge(self._graphdef, self._unflatten(arrays))
+
+    def write(self, node: Any, arrays: Arrays) -> None:
+        """Puts `arrays` into objects of this structure."""
+        nnx.update(node, self._unflatten(arrays))
+
+    def read(self, node: Any, before: Arrays) -> Arrays:
+        """The arrays of `node` after a step. What the step sowed is left behind."""
+        found = by_path(nnx.state(node))
+        after = [_plain(found.get(path, old)) for path, old in zip(self.paths, before, strict=True)]
+        for path, old, new in zip(self.paths, before, after, strict=True):
+            if new is not old and jax.numpy.shape(new) != jax.numpy.shape(old):
+                raise ValueError(
+                    f"A step must keep the shape of every Variable, and {name_of(path)} went from "
+                    f"{jax.numpy.shape(old)} to {jax.numpy.shape(new)}. Create it with its final shape, or "
+                    "make it an nnx.Intermediate if it need not outlive the step."
+                )
+        return after
+
+    def changes(self, node: Any, before: Arrays) -> dict[int, Any]:
+        """The arrays that a step has assigned, by position."""
+        return {i: jax.numpy.asarray(x) for i, x in enumerate(self.read(node, before)) if x is not before[i]}
+
+    def _unflatten(self, arrays: Arrays) -> Any:
+        leaves = list(arrays)
+        for i, impl in self._key_impls.items():
+            leaves[i] = _apply(lambda data, impl=impl: jax.random.wrap_key_data(data, impl=impl), leaves[i])
+        return self._treedef.unflatten(leaves)
+
+
+def replaced(arrays: Arrays, changes: dict[int, Any]) -> Arrays:
+    return [changes.get(i, array) for i, array in enumerate(arrays)]
+
+
+def eval_graph(model: nnx.Module) -> Graph:
+    """The model in eval mode. The model itself keeps its mode."""
+    model = without_intermediates(model)
+    model.eval()
+    return Graph(model)
+
+
+def require_concrete(graph: Graph) -> None:
+    for path, array in zip(graph.paths, graph.arrays, strict=True):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"{name_of(path)} has a shape and no values, as from nnx.eval_shape. Fill the model with "
+                "load_ckpt first, or build it for real."
+            )
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return _apply(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+
+
+def _apply(fn: Callable[..., Any], leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.eval_shape(fn, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    return fn(leaf)
+
+
+def _key_impl(key: Any) -> Any:
+    found = []
+    _apply(lambda k: found.append(jax.random.key_impl(k)), key)
+    return found[0]

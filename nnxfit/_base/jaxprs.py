@@ -1,0 +1,187 @@
+"""Reading and rewriting traced programs. This is the only module that depends on a jaxpr's layout."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Rule = Callable[[str, list[Any], dict[str, Any]], Callable[..., Any] | None]
+
+# On arrays, only these take a constant from outside as cheaply as a built-in one. `x ** 2.0` does not.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge"})
+_CALLS = frozenset({"jit", "pjit"})
+# Their bodies have types of their own, which a replacement traced outside would not match.
+_OPAQUE = frozenset({"shard_map", "pallas_call"})
+_ASSUMED_WHILE_TRIPS = 16
+_FLOPS_PER_ELEMENT = 4
+
+
+def call(closed: Any, *arrays: Any) -> list[Any]:
+    return core.jaxpr_as_fun(closed)(*arrays)
+
+
+def rewrite(program: Any, rule: Rule) -> Any:
+    """Replaces operations, at any depth.
+
+    `rule(name, operand types, params)` returns None, or a function of the operands with the same result type.
+    """
+    if not isinstance(program, core.Jaxpr):
+        return program.replace(jaxpr=rewrite(program.jaxpr, rule))
+
+    def inside(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(inside, value))
+        return rewrite(value, rule) if _is_program(value) else value
+
+    eqns = []
+    for eqn in program.eqns:
+        operands = [v.aval for v in eqn.invars]
+        if replacement := rule(eqn.primitive.name, operands, eqn.params):
+            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands]
+            with jax.disable_jit(False):
+                (wrapped,) = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns
+            eqn = wrapped.replace(invars=eqn.invars, outvars=eqn.outvars)
+        elif eqn.primitive.name not in _OPAQUE and any(_programs_in(eqn)):
+            eqn = eqn.replace(params={name: inside(value) for name, value in eqn.params.items()})
+        eqns.append(eqn)
+    return program.replace(eqns=eqns)
+
+
+def rewritten(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """`fn`, a function of pytrees, with `rule` applied to all that it computes."""
+
+    def wrapper(*args: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        return jax.tree.structure(shapes).unflatten(call(rewrite(closed, rule), *jax.tree.leaves(args)))
+
+    return wrapper
+
+
+def work(program: Any) -> float:
+    """A rough count of floating-point operations, from shapes alone."""
+    total = 0.0
+    for eqn in _open(program).eqns:
+        name, params = eqn.primitive.name, eqn.params
+        if inner := [work(each) for each in _programs_in(eqn)]:
+            trips = params["length"] if name == "scan" else _ASSUMED_WHILE_TRIPS if name == "while" else 1
+            total += trips * sum(inner)
+            continue
+        size = sum(math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars)
+        if name == "dot_general":
+            (contracted, _), _ = params["dimension_numbers"]
+            total += 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+        elif name == "conv_general_dilated":
+            kernel = eqn.invars[1].aval.shape
+            total += 2 * size * math.prod(kernel) / max(kernel[params["dimension_numbers"].rhs_spec[0]], 1)
+        else:
+            total += _FLOPS_PER_ELEMENT * size
+    return total
+
+
+class Lifted(NamedTuple):
+    """A program whose constants have become its first inputs: `call(program, *arrays, *scalars, *inputs)`."""
+
+    program: Any
+    arrays: list[Any]
+    scalars: list[np.ndarray]
+
+
+def lift_constants(closed: Any) -> Lifted:
+    """Makes inputs of the constants, so that programs that differ only in numbers become the same."""
+    jaxpr = closed.jaxpr
+    inputs: dict[Hashable, tuple[Any, np.ndarray]] = {}
+
+    def lift(eqn: Any, position: int, atom: Any) -> Any:
+        if not isinstance(atom, core.Literal) or not _liftable(eqn, atom):
+            return atom
+        value = np.asarray(atom.val, atom.aval.dtype)
+        # One input serves a line of source that runs many times, as optax's do for each parameter. Equal
+        # values from different lines stay apart, since in the next run they may differ.
+        source = (eqn.source_info.traceback, eqn.primitive, position, atom.aval, value.tobytes())
+        if source not in inputs:
+            inputs[source] = (core.Var(atom.aval), value)
+        return inputs[source][0]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if any(isinstance(atom, core.Literal) for atom in eqn.invars):
+            eqn = eqn.replace(invars=[lift(eqn, i, atom) for i, atom in enumerate(eqn.invars)])
+        eqns.append(eqn)
+    invars = [*jaxpr.constvars, *(var for var, _ in inputs.values()), *jaxpr.invars]
+    program = core.ClosedJaxpr(jaxpr.replace(constvars=[], invars=invars, eqns=eqns), [])
+    return Lifted(program, list(closed.consts), [value for _, value in inputs.values()])
+
+
+def fingerprint(program: Any) -> Hashable:
+    """A value that is equal for two programs only if they compute the same."""
+    jaxpr = _open(program)
+    numbers: dict[Any, int] = {}
+
+    def define(variables: Sequence[Any]) -> Hashable:
+        for var in variables:
+            numbers.setdefault(var, len(numbers))
+        return tuple(var.aval for var in variables)
+
+    def use(atoms: Sequence[Any]) -> Hashable:
+        return tuple(
+            (a.aval, _value_key(a.val)) if isinstance(a, core.Literal) else numbers[a] for a in atoms
+        )
+
+    parts = [define([*jaxpr.constvars, *jaxpr.invars]), _value_key(list(getattr(program, "consts", ())))]
+    for eqn in jaxpr.eqns:
+        params = eqn.params
+        if eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
+            # The derivative rules are new closures in every trace, and a finished program never runs them.
+            params = {name: value for name, value in params.items() if _is_program(value)}
+        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), define(eqn.outvars)))
+    return (*parts, use(jaxpr.outvars))
+
+
+def _liftable(eqn: Any, literal: Any) -> bool:
+    dtype, name = literal.aval.dtype, eqn.primitive.name
+    is_float = jax.dtypes.issubdtype(dtype, np.floating)
+    if literal.aval.shape or not (is_float or jax.dtypes.issubdtype(dtype, np.integer)):
+        return False
+    if all(getattr(v.aval, "shape", None) == () for v in eqn.outvars):
+        return name in _ARITHMETIC or name in _CALLS or is_float
+    # The compiler simplifies around 0 and infinity, as in relu. A factor of 0 is a setting like any other.
+    special = is_float and name != "mul" and float(literal.val) in (0, math.inf, -math.inf)
+    return is_float and not special and (name in _ARITHMETIC or name in _CALLS)
+
+
+def _value_key(value: Any) -> Hashable:
+    if _is_program(value):
+        return fingerprint(value)
+    if isinstance(value, dict):
+        return tuple((name, _value_key(item)) for name, item in value.items())
+    if type(value) in (tuple, list):
+        return tuple(map(_value_key, value))
+    if isinstance(value, float):
+        return float, value.hex()  # tells 0.0 from -0.0, and lets NaN equal itself
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        try:
+            array = np.asarray(value)
+        except (TypeError, RuntimeError):  # a typed key, or an array on other hosts
+            return object()
+        return array.shape, array.dtype, array.tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # equal to nothing, so the program is never shared
+    return value
+
+
+def _is_program(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _open(program: Any) -> Any:
+    return program if isinstance(program, core.Jaxpr) else program.jaxpr
+
+
+def _programs_in(eqn: Any) -> Iterator[Any]:
+    for value in eqn.params.values():
+        yield from filter(_is_program, value if type(value) is tuple else (value,))

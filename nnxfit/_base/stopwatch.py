@@ -1,0 +1,38 @@
+"""Where the time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopwatch:
+    """Charges each moment to one activity: the innermost that is open."""
+
+    def __init__(self, activity: str = "other") -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._open = [activity]
+        self._since = time.perf_counter()
+
+    @contextmanager
+    def __call__(self, activity: str) -> Iterator[None]:
+        self._charge()
+        self._open.append(activity)
+        try:
+            yield
+        finally:
+            self._charge()
+            self._open.pop()
+
+    def rename(self, activity: str) -> None:
+        """Gives the open activity another name, for time that could not be told apart in advance."""
+        self._open[-1] = activity
+
+    def read(self) -> dict[str, float]:
+        self._charge()
+        return dict(self.seconds)
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        self.seconds[self._open[-1]] += now - self._since
+        self._since = now

@@ -1,0 +1,100 @@
+"""The user's own callbacks."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnxfit._base import checks
+from nnxfit._loop.actions import Action, Stage
+from nnxfit._loop.period import Period, as_period
+from nnxfit._loop.run import Run
+
+MAX_STATE_DEPTH = 32
+MAX_STATE_ARRAY_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Calls `fn(run)` every period, after any evaluation at that step.
+
+    `fn` may read or change `run.model` and `run.optimizer`, call `run.log`, and call `run.stop`. If it has
+    the methods `state_dict()` and `load_state_dict(state)`, its state is kept in resume points: numbers,
+    strings, small arrays, and lists, tuples and dicts of them.
+
+    Args:
+        fn: the function, or a callable object.
+        every: a `Period`, or a number of epochs.
+        after: leaves out the calls before this much training is done.
+    """
+
+    fn: Callable[[Run], Any]
+    _: KW_ONLY
+    every: Period | int
+    after: Period | int | None = None
+
+    def __post_init__(self) -> None:
+        checks.function("fn", self.fn, "of the run")
+        as_period("every", self.every)
+        if self.after is not None:
+            as_period("after", self.after)
+        if hasattr(self.fn, "state_dict") != hasattr(self.fn, "load_state_dict"):
+            raise TypeError("A callback with state needs both state_dict() and load_state_dict(state).")
+
+
+class CallUser(Action):
+    stage = Stage.CALLBACK
+
+    def __init__(self, callback: Callback) -> None:
+        self._fn: Any = callback.fn
+        self.key = "callback " + getattr(self._fn, "__name__", type(self._fn).__name__)
+        self.every = as_period("every", callback.every)
+        self.after = None if callback.after is None else as_period("after", callback.after)
+        self.state()  # refuses, before any training, a state that could not be saved
+
+    def act(self, run: Run) -> None:
+        self._fn(run)
+
+    def state(self) -> Any:
+        return _encode(self._fn.state_dict(), 0) if hasattr(self._fn, "state_dict") else None
+
+    def restore(self, state: Any) -> None:
+        if hasattr(self._fn, "load_state_dict"):
+            self._fn.load_state_dict(_decode(state))
+
+
+def _encode(value: Any, depth: int) -> Any:
+    if depth > MAX_STATE_DEPTH:
+        raise ValueError(f"A callback's state may be nested at most {MAX_STATE_DEPTH} deep.")
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+        array = np.asarray(value)
+        if array.nbytes > MAX_STATE_ARRAY_BYTES:
+            raise ValueError("An array in a callback's state may have 16 MiB. Keep larger ones in the model.")
+        dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str
+        return {"array": [dtype, array.shape, base64.b64encode(array.tobytes()).decode()]}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(k, depth + 1), _encode(v, depth + 1)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, depth + 1) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(
+        f"A callback's state_dict() may hold numbers, strings, arrays, lists, tuples and dicts, got {checks.brief(value)}."
+    )
+
+
+def _decode(value: Any) -> Any:
+    match value:
+        case {"array": [dtype, shape, content]}:
+            return np.frombuffer(base64.b64decode(content), jax.numpy.dtype(dtype)).reshape(shape).copy()[()]
+        case {"dict": pairs}:
+            return {_decode(k): _decode(v) for k, v in pairs}
+        case {"tuple": items}:
+            return tuple(map(_decode, items))
+        case list():
+            return list(map(_decode, value))
+    return value

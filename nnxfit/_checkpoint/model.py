@@ -1,0 +1,172 @@
+"""Saving and loading a model's state."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, Sharding
+
+from nnxfit._base import checks, cluster, devices, graph, text
+from nnxfit._base.files import PathLike, local_path
+from nnxfit._base.graph import Graph, name_of, require_concrete, without_intermediates
+from nnxfit._checkpoint import format, runs, storage
+from nnxfit._checkpoint.find import find
+from nnxfit._checkpoint.format import Types
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def save_ckpt(model: nnx.Module, path: PathLike) -> None:
+    """Saves the model's state as one checkpoint in the folder `path`.
+
+    An earlier checkpoint there is replaced once the new one is whole. Any other content is refused.
+    """
+    checks.model(model, "save_ckpt(model, path)")
+    folder = local_path("path", path)
+    state = Graph(without_intermediates(model))
+    require_concrete(state)
+    arrays = dict(zip(state.paths, devices.to_host(list(map(_as_array, state.arrays))), strict=True))
+
+    def write() -> None:
+        if folder.exists() and not (folder / format.MANIFEST).is_file():
+            if folder.is_file() or any(folder.iterdir()):
+                raise FileExistsError(f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
+            folder.rmdir()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        format.write(folder, arrays, {"kind": "model", "step": 0})
+
+    cluster.on_leader(write)
+
+
+def load_ckpt(
+    model: M,
+    ckpt_dir: PathLike | None = "checkpoints",
+    *,
+    which: str | int = "best",
+    only: Any = ...,
+    missing_ok: bool = False,
+) -> M:
+    """Fills the model from a checkpoint, sets eval mode and returns it.
+
+    Paths, shapes and dtypes are checked first, and on any error the model is left as it was.
+
+    Args:
+        model: the model to fill, which may come from `nnx.eval_shape`. Its arrays keep their sharding.
+        ckpt_dir: a root of runs (the newest that has the checkpoint is taken, and named), a run's folder,
+            one checkpoint, or a plain orbax save of an NNX state. None returns the model as it is.
+        which: "best", "last" (the highest step on disk) or a step.
+        only: an NNX filter of what to load. What it leaves out is reported.
+        missing_ok: whether to return the model as it is when there is no checkpoint.
+    """
+    checks.model(model, "load_ckpt(model, ckpt_dir)")
+    if ckpt_dir is None:
+        return model
+    if which not in ("best", "last"):
+        if isinstance(which, str):
+            raise ValueError(f"which must be 'best', 'last' or a step, got {which!r}.")
+        which = checks.whole("which", which, 0)
+    path = local_path("ckpt_dir", ckpt_dir)
+    if not path.exists():
+        format.recover(path)
+    if (folder := find(path, which)) is None:
+        if missing_ok:
+            return model
+        raise FileNotFoundError(_missing(path, which))
+    left_out = fill(model, folder, only)
+    model.eval()
+    if folder != path and folder.parent != path:
+        _say(f"Loaded {text.place(folder)}")
+    if left_out:
+        _say(f"Left out of the load: {text.some(left_out, 12)}")
+    return model
+
+
+def fill(model: nnx.Module, folder: Path, only: Any = ...) -> list[str]:
+    """Loads what `only` picks, and returns the names of what it did not load."""
+    state = Graph(without_intermediates(model))
+    picked = state.select(only)
+    if not picked and only is not ...:
+        raise ValueError(f"only={only!r} matches nothing among {text.some(map(name_of, state.paths), 8)}.")
+    source, stored_as = _open(folder, state)
+    types = {path: source.types[stored] for path, stored in stored_as.items()}
+    if isinstance(source, storage.Reader):  # people often save their states without the random streams
+        streams = set(state.select(nnx.RngState))
+        picked = [i for i in picked if i not in streams or state.paths[i] in types]
+
+    wanted = {state.paths[i]: type_of(state.arrays[i]) for i in picked}
+    compared = types if only is ... else {path: types[path] for path in wanted.keys() & types.keys()}
+    exact = {state.paths[i] for i in state.select(nnx.Param)}
+    if found := differences(compared, wanted, exact):
+        raise ValueError(
+            f"Checkpoint {text.place(folder)} does not fit this model: {text.some(found, separator='; ')}. Build "
+            "the model as it was saved, or load the rest with a filter, such as only=nnx.Not(nnx.PathContains('head'))."
+        )
+    for i in set(range(len(state.paths))) - set(picked):
+        if isinstance(state.arrays[i], jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"{name_of(state.paths[i])} would stay without values: it is abstract and is not loaded. Build "
+                "the model for real, not with nnx.eval_shape."
+            )
+
+    loaded = source.read({stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked})
+    changes = {i: jax.numpy.asarray(loaded[stored_as[state.paths[i]]]) for i in picked}
+    state.write(model, graph.replaced(state.arrays, changes))
+    return [name_of(path) for path in dict.fromkeys([*state.paths, *types]) if path not in wanted]
+
+
+def type_of(array: Any) -> tuple[tuple[int, ...], np.dtype]:
+    array = _as_array(array)
+    return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def differences(there: Types, here: Types, exact: set[graph.Path]) -> list[str]:
+    """How saved arrays differ from ours. Those not in `exact` may have been widened by training."""
+    found = []
+    for path in here | there:
+        if path not in here or path not in there:
+            found.append(f"{name_of(path)} is only {'here' if path in here else 'there'}")
+            continue
+        (saved_shape, saved), (shape, dtype) = there[path], here[path]
+        if saved_shape != shape:
+            found.append(f"{name_of(path)} is {saved_shape} there and {shape} here")
+        elif saved != dtype and (path in exact or jax.numpy.promote_types(saved, dtype) != saved):
+            found.append(f"{name_of(path)} is {saved} there and {dtype} here")
+    return found
+
+
+def _open(folder: Path, state: Graph) -> tuple[Any, dict[graph.Path, graph.Path]]:
+    """A reader, and the stored path of each of the saved model's arrays."""
+    if (folder / format.MANIFEST).is_file() or (folder.parent / runs.RECORD).is_file():
+        ours = format.Checkpoint(folder)
+        if ours.has_optimizer:
+            return ours, {path[1:]: path for path in ours.types if path[0] == "model"}
+        return ours, {path: path for path in ours.types}
+    plain = storage.Reader(folder)
+    unboxed = dict(zip(state.boxed_paths, state.paths, strict=True))  # a saved nnx.State has a level "value"
+    return plain, {unboxed.get(path, path): path for path in plain.types}
+
+
+def _sharding_of(array: Any) -> Sharding | None:
+    sharding = getattr(array, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return None
+    mesh = sharding.mesh if isinstance(sharding.mesh, Mesh) else devices.ambient_mesh()
+    return None if mesh is None else NamedSharding(mesh, sharding.spec)
+
+
+def _as_array(value: Any) -> Any:
+    return value if hasattr(value, "dtype") else np.asarray(value, jax.numpy.result_type(value))
+
+
+def _missing(path: Path, which: str | int) -> str:
+    if not path.exists():
+        return f"No checkpoint at {path}: the path does not exist. Check it, or pass missing_ok=True."
+    hint = "which='last' loads the newest that there is" if find(path, "last") else "train with this ckpt_dir first"
+    return f"No checkpoint at {path} for which={which!r}: {hint}."
+
+
+def _say(message: str) -> None:
+    if cluster.leads():
+        print(message)

@@ -1,0 +1,48 @@
+"""Fully sharded data parallelism."""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nnxfit._base import checks, devices
+from nnxfit._base.devices import DATA_AXIS
+from nnxfit._base.graph import Graph, without_intermediates
+from nnxfit._engine.layout import Layout
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024) -> M:
+    """Splits the model's parameters over the `data` axis, in place, and returns the model.
+
+    `fit` then splits the optimizer's state alike. The model may come from `nnx.eval_shape`, and `load_ckpt`
+    then reads each device's part alone. Axes that the model already shards keep their sharding.
+
+    Args:
+        mesh: as for `fit`.
+        min_size: smaller arrays stay whole, as do those that have no axis that the devices divide.
+    """
+    checks.model(model, "fsdp(model, mesh)")
+    graph = Graph(without_intermediates(model))
+    layout = Layout(mesh, graph.arrays)
+    if layout.mesh is None:
+        return model
+    shardings: list[Any] = layout.shardings(graph)
+    for i in graph.select(nnx.Param):
+        shape = jax.numpy.shape(graph.arrays[i])
+        spec = [*shardings[i].spec, *[None] * (len(shape) - len(shardings[i].spec))]
+        free = [axis for axis, size in enumerate(shape) if not spec[axis] and size % layout.mesh.shape[DATA_AXIS] == 0]
+        if free and math.prod(shape) >= min_size and DATA_AXIS not in jax.tree.leaves(spec):
+            spec[max(free, key=shape.__getitem__)] = DATA_AXIS
+            shardings[i] = NamedSharding(layout.mesh, PartitionSpec(*spec))
+
+    def place(array: Any, sharding: NamedSharding) -> Any:
+        if isinstance(array, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        return devices.place([array], [sharding])[0]
+
+    graph.write(model, list(map(place, graph.arrays, shardings)))
+    return model

@@ -1,0 +1,66 @@
+"""A model's outputs over a whole data set."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from nnxfit._base import devices, jaxprs
+from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._engine import cache
+from nnxfit._engine.layout import Layout
+from nnxfit.data._fields import BatchSpec
+from nnxfit.data._sources import Cursor, Source
+
+
+def outputs(graph: Graph, state: Arrays, source: Source, layout: Layout) -> Iterator[Any]:
+    """The model's outputs on the host, batch by batch."""
+    programs: dict[BatchSpec, Any] = {}
+    pending: deque[tuple[Any, BatchSpec]] = deque()
+    for block in source.blocks(Cursor(), lambda spec: 1):
+        fields = layout.put(block, None)
+        with layout.active():
+            if block.spec not in programs:
+                programs[block.spec] = _forward(graph, state, fields, block.spec, layout)
+            state, result = programs[block.spec](state, fields)
+        pending.append((result, block.spec))
+        if len(pending) > 1:  # one batch stays in flight while the one before is fetched
+            yield _own_rows(*pending.popleft())
+    yield from (_own_rows(*each) for each in pending)
+
+
+def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layout: Layout) -> Any:
+    def forward(state: Arrays, fields: Arrays) -> tuple[dict[int, Any], Any]:
+        model = graph.merge(state)
+        result = model(*layout.unpad([field[0] for field in fields], spec))
+        return {i: x.astype(state[i].dtype) for i, x in graph.changes(model, state).items()}, result
+
+    run: Any = forward
+    if not jax.config.jax_disable_jit:
+        closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
+        placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))
+        function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed))
+        key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))
+        executable = cache.compiled(key, lambda: function.lower(*state, *fields)).result()
+
+        def run(state: Arrays, fields: Arrays) -> Any:
+            return jax.tree.structure(shapes).unflatten(executable(*state, *fields))
+
+    def call(state: Arrays, fields: Arrays) -> tuple[Arrays, Any]:
+        changes, result = run(state, fields)
+        return replaced(state, changes), result
+
+    return call
+
+
+def _own_rows(result: Any, spec: BatchSpec) -> Any:
+    leaves, structure = jax.tree.flatten(result)
+    if any(leaf.shape[:1] != (spec.size,) for leaf in leaves):
+        raise ValueError(
+            f"predict needs outputs with a row for each of {spec.size} inputs, got shapes "
+            f"{[leaf.shape for leaf in leaves]}."
+        )
+    start = sum(spec.shares[: jax.process_index()])
+    rows = spec.shares[jax.process_index()] if spec.shares else spec.size
+    return structure.unflatten(leaf[start : start + rows] for leaf in devices.to_host(leaves))

@@ -1,0 +1,152 @@
+"""One step for one shape of batch: traced once, and compiled to run over a range of a block."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnxfit._base import jaxprs
+from nnxfit._base.graph import Arrays
+from nnxfit._engine import cache, cpu
+from nnxfit._engine.layout import Layout
+from nnxfit._engine.ledger import Entry, Ledger, Totals
+from nnxfit._steps.clock import Clock
+
+# (state, one batch's fields, clock) -> (the arrays that changed, by position; the step's readings)
+FlatStep = Callable[[Arrays, Arrays, Clock], tuple[dict[int, Any], Entry]]
+
+
+class Schedule(NamedTuple):
+    """Which slots of a block a call runs, and what the clock shows at each.
+
+    These are inputs and never constants, so no period, epoch or seed causes a compilation.
+    """
+
+    bounds: Any  # start, stop, epoch, seed
+    slots: Any  # for each slot: step, the number that its key is drawn from, and the bits of its progress
+
+    @staticmethod
+    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "Schedule":
+        slots = np.zeros((capacity, 3), np.uint32)
+        used = slots[start : start + len(draws)]
+        used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
+        return Schedule(np.array([start, start + len(draws), epoch, seed], np.uint32), slots)
+
+
+def clock_at(bounds: jax.Array, slot: jax.Array) -> Clock:
+    key = jax.random.fold_in(jax.random.key(bounds[3]), slot[1])
+    progress = jax.lax.bitcast_convert_type(slot[2], jnp.float32)
+    return Clock(slot[0].astype(jnp.int32), bounds[2].astype(jnp.int32), progress, key)
+
+
+class Trace:
+    """A step as a jaxpr. This is the only time that the user's Python runs."""
+
+    def __init__(self, step: FlatStep, state: Arrays, fields: Arrays, layout: Layout) -> None:
+        def one(state: Arrays, fields: Arrays, bounds: jax.Array, slot: jax.Array) -> Any:
+            return step(state, fields, clock_at(bounds, slot))
+
+        counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)]
+        closed, (self.changes, self.entry) = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
+        self.work = jaxprs.work(closed)
+        self.lifted = jaxprs.lift_constants(jaxprs.rewrite(closed, cpu.faster_form) if layout.on_cpu else closed)
+
+
+class Program:
+    """A trace, compiled for blocks of one capacity.
+
+    The looped form runs any range of slots, and gives the same bits however steps are grouped into calls.
+    The plain form runs one slot, and its bits may differ from the looped form's.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        ledger: Ledger,
+        state: Arrays,
+        block: Arrays,
+        layout: Layout,
+        *,
+        looped: bool,
+        donate: bool,
+    ) -> None:
+        self._changing = sorted(trace.changes)
+        self._fixed = [i for i in range(len(state)) if i not in trace.changes]
+        scalars = trace.lifted.scalars
+        dtypes = list(dict.fromkeys(scalar.dtype for scalar in scalars))
+        groups = [[i for i, scalar in enumerate(scalars) if scalar.dtype == dtype] for dtype in dtypes]
+        self._constants = layout.replicate(
+            (trace.lifted.arrays, [np.stack([scalars[i] for i in group]) for group in groups])
+        )
+
+        def everywhere(tree: Any) -> Any:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
+
+        totals = everywhere(ledger.zeros())
+        add = jax.make_jaxpr(ledger.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
+        schedule = everywhere(Schedule.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
+        changing, fixed = self._separate(state)
+        inputs = (changing, totals, fixed, everywhere(self._constants), block, schedule)
+        call = _over_block(trace.lifted.program, add, groups, self._changing + self._fixed, looped)
+        outputs = jax.tree.map(lambda x: x.sharding, (changing, totals))
+        function = jax.jit(call, donate_argnums=(0,) if donate else (), out_shardings=outputs)
+        types = tuple((x.shape, x.dtype, x.sharding) for x in jax.tree.leaves(inputs))
+        programs = (jaxprs.fingerprint(trace.lifted.program), jaxprs.fingerprint(add))
+        key = (programs, types, jax.tree.structure(inputs), tuple(self._changing), looped, donate)
+        self._future = cache.compiled(key, lambda: function.lower(*inputs))
+
+    @cached_property
+    def executable(self) -> Any:
+        """Waits for the compiler."""
+        return self._future.result()
+
+    def __call__(self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule) -> tuple[Arrays, Totals]:
+        changing, fixed = self._separate(state)
+        changed, totals = self.executable(changing, totals, fixed, self._constants, block, schedule)
+        state = list(state)
+        for i, array in zip(self._changing, changed, strict=True):
+            state[i] = array
+        return state, totals
+
+    def _separate(self, state: Arrays) -> tuple[Arrays, Arrays]:
+        return [state[i] for i in self._changing], [state[i] for i in self._fixed]
+
+
+def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[int], looped: bool) -> Any:
+    """The function that gets compiled. It holds jaxprs only, and nothing of the run that traced them."""
+
+    def nnxfit_steps(changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, schedule: Schedule) -> Any:
+        arrays, vectors = constants
+        scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
+
+        def one(i: jax.Array, carry: tuple[Arrays, Totals]) -> tuple[Arrays, Totals]:
+            changing, totals = carry
+            *fields, slot = (_slot(x, i) for x in (*block, schedule.slots))
+            state = _in_order(positions, changing + fixed)
+            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, schedule.bounds, slot)
+            new, entry = results[: len(changing)], results[len(changing) :]
+            added = jaxprs.call(add, *jax.tree.leaves(totals), *entry, slot[0].astype(jnp.int32))
+            # A step may give weakly typed arrays, and the next step must get the types that this one got.
+            flat = zip([*new, *added], jax.tree.leaves(carry), strict=True)
+            return jax.tree.structure(carry).unflatten(_typed_like(x, old) for x, old in flat)
+
+        start, stop = schedule.bounds[0], schedule.bounds[1]
+        return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))
+
+    return nnxfit_steps
+
+
+def _slot(array: jax.Array, i: jax.Array) -> jax.Array:
+    return array[0] if len(array) == 1 else jax.lax.dynamic_index_in_dim(array, i, keepdims=False)
+
+
+def _typed_like(new: Any, old: jax.Array) -> jax.Array:
+    kind = jax.typeof(new)
+    return new if kind.dtype == old.dtype and not kind.weak_type else jax.lax.convert_element_type(new, old.dtype)
+
+
+def _in_order(positions: list[int], values: Arrays) -> Arrays:
+    return [value for _, value in sorted(zip(positions, values, strict=True), key=lambda pair: pair[0])]

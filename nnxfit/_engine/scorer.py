@@ -1,0 +1,80 @@
+"""A model's metrics over a whole data set."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnxfit._base import devices, jaxprs
+from nnxfit._base.graph import Arrays, Graph
+from nnxfit._engine import cache
+from nnxfit._engine.layout import Layout
+from nnxfit._engine.ledger import Totals, fetch
+from nnxfit._engine.program import Schedule
+from nnxfit._engine.runner import Runner
+from nnxfit.data._fields import BatchSpec
+from nnxfit.data._sources import Cursor, Source
+
+# Training draws its keys from the step, which stays below this.
+_FIRST_DRAW = 2**31
+
+
+class Moment(NamedTuple):
+    """What the clock shows during an evaluation."""
+
+    step: int = 0
+    epoch: int = 1
+    progress: float = 1.0
+    seed: int = 0
+
+
+class Scorer:
+    """Exact metrics over a source. What the model changes in itself meanwhile is dropped at the end."""
+
+    def __init__(self, source: Source, runner: Runner, max_batches: int | None = None) -> None:
+        if source.endless and max_batches is None:
+            raise ValueError(f"{source.name} never ends. Remove its .repeat(), or score it with max_batches=.")
+        self.source, self._runner, self._max_batches = source, runner, max_batches
+
+    def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
+        """Starts compiling, checks the labels, and gives the metrics' names if they can be known yet."""
+        self._runner.bind(graph, state)
+        prepare(self._runner, self.source, self._max_batches)
+        return self._runner.metric_names()
+
+    def __call__(
+        self, graph: Graph, state: Arrays, moment: Moment, between_calls: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
+        runner, done = self._runner, 0
+        runner.bind(graph, state)
+        recent: deque[Totals] = deque(maxlen=3)
+        for block in self.source.blocks(Cursor(), runner.capacity):
+            count = block.count if self._max_batches is None else min(block.count, self._max_batches - done)
+            arrays, draws = runner.put(block), _FIRST_DRAW + np.arange(done, done + count)
+            schedule = Schedule.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
+            state, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, schedule)
+            recent.append(totals)
+            if len(recent) == recent.maxlen:  # keeps blocks from piling up ahead of the device
+                recent[0].high.block_until_ready()
+            between_calls()
+            if (done := done + count) == self._max_batches:
+                break
+        if not recent or runner.ledger is None:
+            raise ValueError(
+                f"{self.source.name} ran dry: it can be read only once, and is scored more often. Pass a list, "
+                "or a function that returns a new iterator."
+            )
+        return runner.ledger.read(fetch(recent[-1]))
+
+
+def prepare(runner: Runner, source: Source, max_batches: int | None = None) -> None:
+    """Starts compiling for the shapes that a source is known to have, and checks what of it is at hand."""
+    usual, *short = source.specs
+    for spec in [usual] if max_batches and max_batches < (source.steps or 0) else [usual, *short]:
+        runner.capacity(spec)
+    try:
+        runner.check(source.first if source.arrays is None else source.arrays)
+    except ValueError as error:
+        raise ValueError(f"{source.name}: {error}") from None

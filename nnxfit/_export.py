@@ -1,0 +1,43 @@
+"""A trained model as one file that runs without its class."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+from flax import nnx
+
+from nnxfit._base import checks, devices, files
+from nnxfit._base.files import PathLike, local_path
+from nnxfit._base.graph import eval_graph, require_concrete
+from nnxfit.data._fields import common_length, to_numpy
+
+
+def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None) -> None:
+    """Writes the model in eval mode, weights included, for any batch size. Needs the extra `export`.
+
+    A process with JAX alone runs it as `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
+
+    Args:
+        example: a batch of inputs, which fixes the dtype and all axes but the first.
+        platforms: where it may run, such as `("cpu", "cuda", "tpu")`. None means the CPU and the present one.
+    """
+    checks.model(model, "export(model, path, example)")
+    target, inputs = local_path("path", path), to_numpy(example)
+    if find_spec("flatbuffers") is None:
+        raise ImportError("export needs flatbuffers: install nnxfit with its extra `export`.")
+    common_length(inputs)
+    graph = eval_graph(model)
+    require_concrete(graph)
+    weights = devices.to_host(graph.arrays)
+
+    def forward(inputs: Any) -> Any:
+        return graph.merge(list(map(jax.numpy.asarray, weights)))(inputs)
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs)
+    platforms = platforms or sorted({"cpu", jax.export.default_export_platform()})
+    with jax.set_mesh(None):
+        exported = jax.export.export(jax.jit(forward), platforms=platforms)(types)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(target, bytes(exported.serialize()))

@@ -1,0 +1,1 @@
+"""`fit`: checks the arguments and assembles the parts."""

@@ -1,0 +1,1 @@
+"""The host loop: what is due when, signals, and the `Run` that callbacks see."""

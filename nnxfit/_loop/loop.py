@@ -1,0 +1,227 @@
+"""The training loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnxfit._base import cluster
+from nnxfit._base.graph import Arrays, Graph
+from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._engine.engine import Engine
+from nnxfit._engine.ledger import Totals, fetch
+from nnxfit._loop.actions import Action, Reporter, Stage
+from nnxfit._loop.feed import Feed
+from nnxfit._loop.period import Period, Progress, crossed, parts, reached, steps_to_next
+from nnxfit._loop.pulse import Pulse
+from nnxfit._loop.run import Run
+from nnxfit._loop.signals import Interrupted, Signals
+from nnxfit.data._sources import Cursor
+
+_SECONDS_BETWEEN_GLANCES = 0.2
+
+
+class Boundary(NamedTuple):
+    """A step at which the host has waited for the device, because something is due."""
+
+    before: Progress  # as it was before the last call
+    train: dict[str, Any]  # the training metrics since the last row that had them
+
+
+class Snapshot(NamedTuple):
+    """All that a resume point holds. The arrays are valid until the next step."""
+
+    graph: Graph
+    state: Arrays
+    totals: Totals | None
+    host: dict[str, Any]
+
+
+class Loop:
+    def __init__(self, run: Run, engine: Engine, feed: Feed, watch: Stopwatch, until: Period, rows_every: Period) -> None:
+        self.run, self.engine, self.feed, self.until = run, engine, feed, until
+        self.actions: list[Action] = []
+        self.reporters: list[Reporter] = []
+        self.signals = Signals()
+        self._watch, self._rows_every = watch, rows_every
+        self._unfinished: Boundary | None = None
+        self._fallback: Snapshot | None = None
+        self._glanced_at = 0.0
+        self._glanced: Totals | None = None
+
+    def train(self) -> None:
+        """Runs to the end, or raises. Either way, `snapshot` then gives a point to resume from."""
+        run = self.run
+        self._tell(lambda reporter: reporter.start(run))
+        pulse = Pulse(self.signals, run._done.seconds)
+        periods = [self.until, self._rows_every, *(action.every for action in self.actions if action.every)]
+        if self._unfinished or (run.status == "running" and reached(self.until, run._done)):
+            self._act(self._unfinished or self._wait(run._done))
+
+        while run.status == "running":
+            before = run._done
+            self._start_steps(periods)
+            with self._watch("stepping"):
+                finished_call = self.engine.keep_pace()
+                pulse.take(run.step)
+            run._done = run._done._replace(seconds=pulse.seconds)
+
+            if run._done.epochs > before.epochs or any(crossed(p, before, run._done) for p in periods):
+                self._act(self._wait(before))
+            elif finished_call:
+                self._glance(*finished_call)
+            if pulse.signalled and run.status == "running":
+                raise Interrupted
+
+    def _start_steps(self, periods: list[Period]) -> None:
+        """Starts one call, which ends where the block does or where something is next due."""
+        run, feed, done = self.run, self.feed, self.run._done
+        count = size = 0
+        if block := feed.current():
+            size = block.spec.size
+            count = int(min(block.count - feed.slot, *(steps_to_next(p, done, size) for p in periods)))
+            run.epoch = feed.cursor.epoch
+            with self._watch("stepping"):
+                progress = self.progress(np.arange(count), size)
+                self.engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
+        ends_epoch = feed.consume(count)
+        run._done = Progress(done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds)
+
+    def _wait(self, before: Progress) -> Boundary:
+        totals, ledger = self._settle(), self.engine.runner.ledger
+        return Boundary(before, ledger.read(totals) if totals and ledger else {})
+
+    def _act(self, boundary: Boundary) -> None:
+        """Does what is due at this step. If any of it fails, none of it counts."""
+        run, before, done = self.run, boundary.before, self.run._done
+        self._unfinished = boundary
+        self._fallback = self.snapshot()
+        due = [action for action in self.actions if action.is_due(before, done)]
+        run._row, run._images, run._lend = {}, {}, self.engine.lend
+        run.metrics.update({f"train/{name}": value for name, value in boundary.train.items()})
+
+        scheduled = done.epochs > before.epochs or crossed(self._rows_every, before, done)
+        closes_row = scheduled or reached(self.until, done) or any(a.stage == Stage.EVALUATE for a in due)
+        if closes_row:
+            run._record("train", boundary.train)
+        evaluations = [action for action in self.actions if action.stage == Stage.EVALUATE]
+        scored = evaluations if reached(self.until, done) else [a for a in evaluations if a in due]
+        self._each(scored + [a for a in due if a.stage in (Stage.CALLBACK, Stage.EARLY_STOP)], "act")
+        if reached(self.until, done):
+            run.status = "finished"
+        elif any(cluster.gather(run._stopping)):
+            run.status, closes_row = "stopped", True
+            run._record("train", boundary.train)
+            self._each([action for action in evaluations if action not in scored], "act")
+        self._each([action for action in due if action.stage == Stage.SAVE], "act")
+
+        row, run._row = {"step": done.steps, "epoch": run.epoch, **run._row}, None
+        self._unfinished = self._fallback = run._lend = None
+        if closes_row:
+            self.engine.totals = self._glanced = None
+        self._report(row)
+        self._each(due, "commit")
+
+    def _each(self, actions: list[Action], method: str) -> None:
+        for action in actions:
+            with self._watch(_ACTIVITIES[action.stage]):
+                cluster.together(lambda: getattr(action, method)(self.run))  # noqa: B023
+                self.engine.take_up()
+
+    def _report(self, row: dict[str, Any]) -> None:
+        run = self.run
+        if len(row) > 2:
+            # A run that resumes with no steps left to do may come back to its last row.
+            again = run.history and run.history[-1]["step"] == row["step"]
+            run.history.append(run.history.pop() | row if again else row)
+        if len(row) > 2 or run._images:
+            run.timing = self._watch.read()
+            self._tell(lambda reporter: reporter.row(run, row, run._images))
+
+    def _glance(self, step: int, totals: Totals) -> None:
+        """Looks at a call that has already finished, so the device is not held up."""
+        ledger, seconds = self.engine.runner.ledger, self.run._done.seconds
+        if ledger and seconds - self._glanced_at >= _SECONDS_BETWEEN_GLANCES:
+            totals = self._finite(fetch(totals))
+            recent = ledger.read_recent(totals, self._glanced)
+            self._glanced, self._glanced_at = totals, seconds
+            self._tell(lambda reporter: reporter.progress(self.run, step, recent))
+
+    def _tell(self, message: Callable[[Reporter], None]) -> None:
+        def tell() -> None:
+            for reporter in self.reporters:
+                message(reporter)
+
+        cluster.together(tell)
+
+    def _settle(self) -> Totals | None:
+        with self._watch("stepping"):
+            totals = self.engine.settle()
+        return totals and self._finite(totals)
+
+    def _finite(self, totals: Totals) -> Totals:
+        if totals.failed_at:
+            self.run.status = "diverged"
+            raise FloatingPointError(
+                f"The loss became NaN or infinite at step {totals.failed_at}. Checkpoints from before it are kept. "
+                "Lower the learning rate, clip gradients (optax.clip_by_global_norm), or look for NaN in the data."
+            )
+        return totals
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self._fallback is not None
+
+    @property
+    def first_unreported_step(self) -> int:
+        return self.run.step + (self.run.step > 0 and not self._unfinished)
+
+    def progress(self, ahead: Any = 0, batch_size: int = 0) -> np.ndarray:
+        """The part of the run that is done, after `ahead` more steps."""
+        done, (unit, amount) = self.run._done, parts(self.until)
+        if unit == "epochs":
+            batches = self.feed.cursor.batches
+            # A stream that has no length is taken to be as long as its earlier epochs.
+            length = self.feed.source.steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
+            return np.minimum((done.epochs + np.minimum((batches + ahead) / length, 1)) / amount, 1)
+        per_step = {"steps": 1, "samples": batch_size, "seconds": 0}[unit]
+        return np.minimum((getattr(done, unit) + ahead * per_step) / amount, 1)
+
+    def snapshot(self) -> Snapshot:
+        if self._fallback:
+            return self._fallback
+        run, unfinished = self.run, self._unfinished
+        host = {
+            "done": run._done._asdict(),
+            "epoch": run.epoch,
+            "ended": run.status if run.status in ("finished", "stopped") else None,
+            "until": repr(self.until),
+            "cursor": self.feed.cursor,
+            "looped": self.engine.runner.looped,
+            "actions": {action.key: action.state() for action in self.actions},
+            "unfinished": unfinished and [unfinished.before, {k: np.asarray(v).tolist() for k, v in unfinished.train.items()}],
+        }
+        totals = self.engine.totals if unfinished else self._settle()
+        return Snapshot(self.engine.graph, self.engine.state, totals, host)
+
+    def restore(self, host: dict[str, Any]) -> None:
+        run = self.run
+        run._done, run.epoch = Progress(**host["done"]), host["epoch"]
+        self.feed.cursor = Cursor(*host["cursor"])
+        self.engine.runner.looped = host["looped"]
+        for action in self.actions:
+            if host["actions"].get(action.key) is not None:
+                action.restore(host["actions"][action.key])
+        if host["unfinished"]:
+            before, train = host["unfinished"]
+            self._unfinished = Boundary(Progress(*before), train)
+        if is_over(host["ended"], host["until"], run._done, self.until):
+            run.status = host["ended"]
+
+
+def is_over(status: str | None, earlier_until: str, done: Progress, until: Period) -> bool:
+    """Whether a run that ended has nothing left to do. A larger budget reopens one that stopped early too."""
+    return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
+
+
+_ACTIVITIES = {Stage.EVALUATE: "scoring", Stage.CALLBACK: "callbacks", Stage.EARLY_STOP: "other", Stage.SAVE: "saving"}

@@ -1,0 +1,80 @@
+"""Lengths of training, as data that the loop can plan around."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nnxfit._base import checks
+
+
+class Progress(NamedTuple):
+    """How much training is done, in each unit. `epochs` counts whole ones."""
+
+    steps: int = 0
+    epochs: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Period:
+    """A length of training, in exactly one unit.
+
+    What is due every period happens at the first step that reaches each multiple of it. Seconds count
+    the time in `fit`, over all resumes.
+
+    >>> Period(samples=1e6)
+    Period(samples=1000000)
+    """
+
+    steps: int | None = None
+    epochs: int | None = None
+    samples: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        given = [unit for unit in Progress._fields if getattr(self, unit) is not None]
+        if len(given) != 1:
+            raise ValueError(f"Period takes exactly one of {', '.join(Progress._fields)}, got {given or 'none'}.")
+        (unit,) = given
+        check = checks.positive if unit == "seconds" else checks.whole
+        object.__setattr__(self, unit, check(unit, getattr(self, unit)))
+
+    def __repr__(self) -> str:
+        return "Period({}={})".format(*parts(self))
+
+
+def as_period(name: str, value: Any) -> Period:
+    """A bare number means epochs."""
+    if isinstance(value, Period):
+        return value
+    try:
+        return Period(epochs=checks.whole(name, value))
+    except ValueError:
+        raise ValueError(
+            f"{name} must be a Period, such as Period(steps=100), or a whole number of epochs from 1 up, "
+            f"got {checks.brief(value)}."
+        ) from None
+
+
+def parts(period: Period) -> tuple[str, Any]:
+    return next((unit, amount) for unit, amount in vars(period).items() if amount is not None)
+
+
+def reached(period: Period, done: Progress, since: Progress | None = None) -> bool:
+    unit, amount = parts(period)
+    return getattr(done, unit) - (getattr(since, unit) if since else 0) >= amount
+
+
+def crossed(period: Period, before: Progress, done: Progress) -> bool:
+    unit, amount = parts(period)
+    return getattr(done, unit) // amount > getattr(before, unit) // amount
+
+
+def steps_to_next(period: Period, done: Progress, batch_size: int) -> float:
+    """How many batches of this size reach the next multiple. Epochs and seconds end calls in other ways."""
+    if period.steps:
+        return period.steps - done.steps % period.steps
+    if period.samples:
+        return -(-(period.samples - done.samples % period.samples) // batch_size)
+    return math.inf

@@ -1,0 +1,31 @@
+"""The time and any signal, as all processes agree on them."""
+
+import time
+from collections.abc import Callable
+
+from nnxfit._base import cluster
+from nnxfit._loop.signals import Signals
+
+_SECONDS_BETWEEN_AGREEMENTS = 0.25
+
+
+class Pulse:
+    """With several processes, agreeing waits for the devices. So it happens at steps planned in common."""
+
+    def __init__(self, signals: Signals, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._signals, self._clock, self._origin = signals, clock, clock() - seconds
+        self._alone = not cluster.several()
+        self._step, self._stride = 0, 0
+        self.seconds, self.signalled = seconds, False
+
+    def take(self, step: int) -> None:
+        seconds, signal = self._clock() - self._origin, self._signals.received
+        if not self._alone:
+            if step < self._step + self._stride:
+                return
+            opinions = cluster.gather([seconds, signal])
+            seconds, signal = opinions[0][0], max(opinion[1] for opinion in opinions)
+            self._signals.received = self._signals.received or signal
+            pace = (step - self._step) / max(seconds - self.seconds, 1e-6)
+            self._step, self._stride = step, min(int(pace * _SECONDS_BETWEEN_AGREEMENTS), 2 * self._stride + 1)
+        self.seconds, self.signalled = seconds, bool(signal)

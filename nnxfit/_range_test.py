@@ -1,0 +1,97 @@
+"""The learning-rate range test (Smith, "Cyclical Learning Rates for Training Neural Networks", 2017)."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import optax
+from flax import nnx
+
+from nnxfit._base import checks
+from nnxfit._base.figures import figure
+from nnxfit._base.files import PathLike
+from nnxfit._base.graph import without_intermediates
+from nnxfit._callbacks.user import Callback
+from nnxfit._fit.fit import fit
+from nnxfit._loop.period import Period
+from nnxfit._loop.run import Run
+
+_SMOOTHING = 0.9
+_MIN_STEPS = 10
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    """The smoothed loss at each rate that was tried, and a tenth of the rate at which it was lowest."""
+
+    suggestion: float
+    rates: np.ndarray = field(repr=False)
+    losses: np.ndarray = field(repr=False)
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """Draws the curve, saves it to `path` if given, and returns the figure. Needs the extra `plot`."""
+        with figure(path, size=(5.5, 3.5)) as drawn:
+            (axes,) = drawn.axes
+            axes.semilogx(self.rates, self.losses)
+            axes.axvline(self.suggestion, color="grey", linestyle=":", label=f"suggested: {self.suggestion:.1e}")
+            low, start = self.losses.min(), self.losses[:_MIN_STEPS].max()
+            axes.set(xlabel="learning rate", ylabel="loss (smoothed)", ylim=(low - (start - low) / 10, start + (start - low) / 2))
+            axes.legend(frameon=False)
+        return drawn
+
+
+def find_lr(
+    model: nnx.Module,
+    train_ds: Any,
+    make_tx: Callable[[optax.Schedule], optax.GradientTransformation] = optax.nadam,
+    *,
+    low: float = 1e-6,
+    high: float = 10.0,
+    steps: int = 200,
+    wrt: Any = nnx.Param,
+    loss_fn: Callable[..., Any] | None = None,
+    train_step: Callable[..., Any] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> RangeTest:
+    """Trains a copy of the model at a rate that grows from `low` to `high`, until the loss blows up.
+
+    Args:
+        make_tx: makes the optax transformation from a schedule, as `optax.adam` does.
+        steps: how many rates to try.
+        wrt: the NNX filter of what trains.
+
+    The other arguments are as for `fit`. Nothing is written, and the model is not changed.
+    """
+    checks.model(model, "find_lr(model, train_ds)")
+    checks.function("make_tx", make_tx, "of a schedule, such as optax.adam")
+    steps = checks.whole("steps", steps, _MIN_STEPS)
+    if checks.positive("low", low) >= checks.positive("high", high):
+        raise ValueError(f"low must be below high, got low={low} and high={high}.")
+    losses: list[float] = []
+
+    def note(run: Run) -> None:
+        if "train/loss" not in run.metrics:
+            raise ValueError(f"find_lr needs a step that reports 'loss', got {list(run.metrics)}.")
+        gain = (1 - _SMOOTHING) / (1 - _SMOOTHING**run.step)
+        earlier = losses[-1] if losses else 0.0
+        losses.append(earlier + gain * (run.metrics["train/loss"] - earlier))
+        if run.step > _MIN_STEPS and losses[-1] > (start := max(losses[:_MIN_STEPS])) + abs(start):
+            run.stop()
+
+    copy, each_step = without_intermediates(model), Period(steps=1)
+    optimizer = nnx.Optimizer(copy, make_tx(optax.exponential_decay(low, steps - 1, high / low)), wrt=wrt)
+    with suppress(FloatingPointError):
+        fit(
+            copy, train_ds, None, optimizer, loss_fn, eval_freq=each_step, batch_size=batch_size, train_step=train_step,
+            until=Period(steps=steps), callbacks=[Callback(note, every=each_step)], seed=seed,
+            ckpt_dir=None, log_dir=None, progress=False,
+        )  # fmt: skip
+    # The first few values are averages of too few batches to count.
+    skipped = _MIN_STEPS // 2
+    if len(losses) <= skipped + 1 or (lowest := skipped + int(np.argmin(losses[skipped:]))) == skipped:
+        raise ValueError(f"The loss fell at no rate from {low:g} up. Try a smaller low=, and check the data.")
+    rates = np.geomspace(low, high, steps)[: len(losses)]
+    return RangeTest(float(rates[lowest] / 10), rates, np.array(losses))

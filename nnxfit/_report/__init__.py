@@ -1,0 +1,1 @@
+"""What people see of a run: the terminal, TensorBoard and JSON files."""

@@ -1,0 +1,70 @@
+"""What surrounds any user's step: modes, constraints, the learning rate and averaged weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import nnx
+
+from nnxfit._base.graph import by_path
+from nnxfit._steps.clock import Clock
+from nnxfit._steps.gradient import TrainStep
+from nnxfit._steps.readings import Latest, Reading, as_readings
+from nnxfit.data._fields import spec_of
+from nnxfit.optim._anatomy import anatomy, learning_rates
+from nnxfit.optim._constraints import constraint_counts, enforce_constraints
+
+# All that the engine knows of a step: it may mutate the objects, and it reports readings.
+Step = Callable[[Any, Any, Clock], dict[str, Reading]]
+
+
+def named_optimizers(optimizer: Any) -> dict[str, nnx.Optimizer]:
+    """The optimizers in what the user passed. A single one has the name ""."""
+    if isinstance(optimizer, nnx.Optimizer):
+        return {"": optimizer}
+    items = optimizer.items() if isinstance(optimizer, Mapping) else enumerate(optimizer)
+    return {str(name): each for name, each in items}
+
+
+def for_training(train_step: TrainStep) -> Step:
+    def step(objects: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
+        model, optimizer = objects
+        optimizers = named_optimizers(optimizer)
+        counts = {name: constraint_counts(each) for name, each in optimizers.items()}
+        size = spec_of(batch).size
+        readings = as_readings(train_step(model, optimizer, batch, clock), size, "loss")
+        for name, each in optimizers.items():
+            enforce_constraints(model, each, counts[name])
+            for group, rate in learning_rates(anatomy(each.tx), nnx.as_pure(each.opt_state)).items():
+                readings.setdefault("/".join(filter(None, ("learning_rate", name, group))), Latest(rate))
+        return readings
+
+    return step
+
+
+def for_scoring(score: Callable[[Any, Any, Clock], Any]) -> Step:
+    def step(model: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
+        size = spec_of(batch).size
+        if readings := as_readings(score(model, batch, clock), size, "accuracy"):
+            return readings
+        raise TypeError("eval_step returned nothing. It must return a scalar or a dict of metrics.")
+
+    return step
+
+
+def set_train_mode(model: nnx.Module, wrt: Any) -> None:
+    """Train mode, except that a normalisation layer with nothing to train keeps its statistics."""
+    model.train()
+    modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    norms = {path: module for path, module in modules.items() if hasattr(module, "use_running_average")}
+    if not norms:
+        return
+
+    def holders(only: Any) -> set[tuple[str, ...]]:
+        return {path[:end] for path in by_path(nnx.state(model, only)) for end in range(len(path))}
+
+    with_params, with_trained = holders(nnx.Param), holders(wrt)
+    for path, norm in norms.items():
+        while path and path not in with_params:  # a layer without parameters follows the block around it
+            path = path[:-1]
+        if path not in with_trained:
+            norm.use_running_average = True

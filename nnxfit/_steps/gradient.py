@@ -1,0 +1,133 @@
+"""The train step that follows an objective's gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnxfit._base import checks, jaxprs
+from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._steps import microbatch
+from nnxfit._steps.clock import Clock
+from nnxfit._steps.readings import Mean, as_readings, loss_and_metrics, total_and_count, widen, with_loss
+from nnxfit.data._fields import spec_of
+from nnxfit.optim._anatomy import anatomy
+
+Objective = Callable[[Any, Any, Clock], Any]
+TrainStep = Callable[[Any, Any, Any, Clock], Any]
+
+
+class Differentiable:
+    """A model as a pure function of the parameters that an optimizer trains."""
+
+    def __init__(self, model: nnx.Module, optimizer: Any) -> None:
+        if not isinstance(optimizer, nnx.Optimizer):
+            raise TypeError(
+                f"This step updates one nnx.Optimizer, got {checks.brief(optimizer)}. For several, pass a "
+                "train_step of your own that calls a gradient_step with each."
+            )
+        self._model, self._optimizer, self._graph = model, optimizer, Graph(model)
+        self._trained = self._graph.select(optimizer.wrt)
+        self._structure = jax.tree.structure(nnx.state(model, optimizer.wrt))
+        self.arrays = self._graph.arrays
+        self.params = [self.arrays[i] for i in self._trained]
+
+    def run(self, fn: Callable[[Any], Any], params: Arrays, arrays: Arrays) -> tuple[Any, dict[int, Any]]:
+        """What `fn(model)` returns, and the arrays that it changed, by position."""
+        arrays = replaced(arrays, dict(zip(self._trained, params, strict=True)))
+        model = self._graph.merge(arrays)
+        result = fn(model)
+        return result, self._graph.changes(model, arrays)
+
+    def as_state(self, params: Arrays) -> Any:
+        return self._structure.unflatten(params)
+
+    def update(self, grads: Arrays, changes: dict[int, Any], **offered: Any) -> None:
+        """Applies the gradients. The optimizer gets those of the `offered` arguments that it needs."""
+        offered["grad"] = self.as_state(grads)
+        needed = anatomy(self._optimizer.tx).extra_arguments()
+        if missing := sorted(needed - offered.keys()):
+            advice = (
+                "train_step=natural_gradient_step(loss_fn, hessian_sqrt)"
+                if "fisher_sample" in missing
+                else "a train_step of your own that calls optimizer.update(model, grads, name=...)"
+            )
+            raise ValueError(f"The optimizer needs the arguments {missing}, which this step lacks. Pass {advice}.")
+        if changes:
+            self._graph.write(self._model, replaced(self.arrays, changes))
+        self._optimizer.update(self._model, offered["grad"], **{name: offered[name] for name in needed})
+
+
+def scalar_loss(loss: Any) -> jax.Array:
+    if isinstance(loss, Mean):
+        total, count = total_and_count(loss, 0)
+        return total / jax.lax.stop_gradient(jnp.where(count > 0, count, 1))
+    return widen(loss).mean()
+
+
+@dataclass(frozen=True)
+class GradientStep:
+    objective: Objective
+    microbatches: int = 1
+    bfloat16: bool = False
+
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
+        pure = Differentiable(model, optimizer)
+        size = spec_of(batch).size
+
+        def forward(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> tuple[jax.Array, Any]:
+            result, changes = pure.run(lambda m: self.objective(m, batch, clock), params, arrays)
+            loss, metrics = loss_and_metrics(result)
+            rows = spec_of(batch).size
+            report = as_readings(with_loss(loss, metrics), rows, "loss")
+            return scalar_loss(loss), (total_and_count(loss, rows)[1], report, changes)
+
+        def whole(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> microbatch.Outcome:
+            (loss, rest), grads = jax.value_and_grad(forward, has_aux=True)(params, arrays, batch, clock)
+            return microbatch.Outcome(loss, grads, *rest)
+
+        differentiate: Any = whole
+        if self.microbatches > 1:
+            microbatch.refuse_batch_statistics(model)
+            differentiate = microbatch.in_parts(whole, min(self.microbatches, size))
+        if self.bfloat16:
+            differentiate = jaxprs.rewritten(differentiate, _products_in_bfloat16)
+
+        def value_fn(params: Any) -> jax.Array:
+            return forward(jax.tree.leaves(params), pure.arrays, batch, clock)[0]
+
+        outcome = differentiate(pure.params, pure.arrays, batch, clock)
+        pure.update(outcome.grads, outcome.changes, value=outcome.loss, value_fn=value_fn, clock=clock)
+        return outcome.report
+
+
+def gradient_step(objective: Objective, *, microbatches: int = 1, compute_dtype: Any = None) -> TrainStep:
+    """Makes a `train_step` for `fit` that follows the gradient of `objective`.
+
+    Args:
+        objective: `objective(model, batch, clock)` returns a loss, or `(loss, metrics)`. The loss is a
+            scalar, an array to average, or a `Mean`.
+        microbatches: goes through each batch in this many parts, for the same update in less memory.
+        compute_dtype: `jnp.bfloat16` rounds the operands of every matrix product and convolution, forward
+            and backward. Weights, sums and all else stay in float32.
+    """
+    checks.function("objective", objective, "objective(model, batch, clock)")
+    dtype = jnp.dtype(jnp.float32 if compute_dtype is None else compute_dtype)
+    if dtype not in (jnp.float32, jnp.bfloat16):
+        raise ValueError(
+            f"compute_dtype must be bfloat16, float32 or None, got {dtype}. Gradients underflow in float16 "
+            "without loss scaling, which nnxfit does not do; bfloat16 needs none."
+        )
+    return GradientStep(objective, checks.whole("microbatches", microbatches), dtype == jnp.bfloat16)
+
+
+def _products_in_bfloat16(name: str, operands: list[Any], params: dict[str, Any]) -> Callable[..., Any] | None:
+    # Done on the traced program, this reaches every layer and every bare `@`, and changes no other type.
+    primitive = {"dot_general": jax.lax.dot_general_p, "conv_general_dilated": jax.lax.conv_general_dilated_p}.get(name)
+    if primitive is None or any(x.dtype != jnp.float32 for x in operands):
+        return None
+    params = params | {"preferred_element_type": jnp.dtype(params["preferred_element_type"] or jnp.float32)}
+    return lambda a, b: primitive.bind(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), **params)

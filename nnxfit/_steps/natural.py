@@ -1,0 +1,93 @@
+"""The train step that also samples the Fisher matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnxfit._base import checks
+from nnxfit._steps.clock import Clock
+from nnxfit._steps.gradient import Differentiable, TrainStep, scalar_loss
+from nnxfit._steps.readings import widen, with_loss
+from nnxfit._steps.supervised import Supervised
+from nnxfit.data._fields import inputs_and_labels
+from nnxfit.optim._anatomy import anatomy
+
+HessianSqrt = Callable[[Any, Any], Any]
+
+
+def _cross_entropy_sqrt(logits: jax.Array, noise: jax.Array) -> jax.Array:
+    logits = widen(logits)
+    if logits.ndim == 1 or logits.shape[-1] == 1:
+        return jnp.sqrt(jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits) / logits.size) * noise
+    probs = jax.nn.softmax(logits)
+    scaled = jnp.sqrt(probs) * noise
+    return (scaled - probs * scaled.sum(-1, keepdims=True)) / (logits.size / logits.shape[-1]) ** 0.5
+
+
+def _squared_error_sqrt(outputs: Any, noise: Any) -> Any:
+    return jax.tree.map(lambda z: z * (2 / z.size) ** 0.5, noise)
+
+
+_HESSIAN_SQRTS: dict[str, HessianSqrt] = {"cross_entropy": _cross_entropy_sqrt, "squared_error": _squared_error_sqrt}
+
+
+@dataclass(frozen=True)
+class NaturalStep:
+    loss: Supervised
+    hessian_sqrt: HessianSqrt = _cross_entropy_sqrt
+
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
+        pure = Differentiable(model, optimizer)
+        if "fisher_sample" not in anatomy(optimizer.tx).extra_arguments():
+            raise ValueError(
+                "natural_gradient_step needs an optimizer that takes in its samples, such as "
+                "optax.chain(nnxfit.optim.precondition(nnxfit.optim.kronecker_fisher()), optax.sgd(0.01))."
+            )
+        inputs, labels = inputs_and_labels(batch)
+        outputs, pull_back, changes = jax.vjp(
+            lambda params: pure.run(lambda m: m(inputs), params, pure.arrays), pure.params, has_aux=True
+        )
+
+        def loss_of(outputs: Any) -> tuple[jax.Array, dict[str, Any]]:
+            loss, metrics = self.loss.of_outputs(outputs, labels, clock)
+            return scalar_loss(loss), with_loss(loss, metrics)
+
+        def fisher_sample() -> Any:
+            leaves, structure = jax.tree.flatten(outputs)
+            keys = jax.random.split(clock.key, len(leaves))
+            noise = structure.unflatten(jax.random.normal(k, x.shape) for k, x in zip(keys, leaves, strict=True))
+            scaled = jax.tree.map(lambda z, x: z.astype(x.dtype), self.hessian_sqrt(outputs, noise), outputs)
+            return nnx.as_pure(pure.as_state(pull_back(scaled)[0]))
+
+        (loss, report), cotangent = jax.value_and_grad(loss_of, has_aux=True)(outputs)
+        pure.update(pull_back(cotangent)[0], changes, value=loss, fisher_sample=fisher_sample, clock=clock)
+        return report
+
+
+def natural_gradient_step(
+    loss_fn: Callable[..., Any] | None = None, hessian_sqrt: str | HessianSqrt | None = None
+) -> TrainStep:
+    """Makes a `train_step` that, from one forward pass, gets the gradient and a sample of the Fisher.
+
+    The optimizer takes in the sample through `nnxfit.optim.precondition`. With the default loss, `fit`
+    picks this step by itself.
+
+    Args:
+        loss_fn: as for `fit`.
+        hessian_sqrt: "cross_entropy" (the mean over examples), "squared_error" (the mean over elements,
+            summed over a nested output's arrays), or a function `(outputs, noise)` that returns `S @ noise`,
+            where `S @ S.T` is the loss's Hessian in the outputs. A custom `loss_fn` must come with one.
+    """
+    if hessian_sqrt is None and loss_fn is None:
+        hessian_sqrt = "cross_entropy"
+    sqrt = _HESSIAN_SQRTS.get(hessian_sqrt) if isinstance(hessian_sqrt, str) else hessian_sqrt
+    if not callable(sqrt):
+        raise ValueError(
+            f"hessian_sqrt must be one of {list(_HESSIAN_SQRTS)} or a function (outputs, noise) that suits "
+            f"loss_fn, got {checks.brief(hessian_sqrt)}."
+        )
+    return NaturalStep(Supervised(loss_fn), sqrt)

@@ -1,0 +1,84 @@
+"""Blocks: consecutive batches of one shape, stacked so that one call can run many steps."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnxfit.data._fields import BatchSpec
+
+Capacity = Callable[[BatchSpec], int]
+
+# JAX's CPU backend takes a host buffer without copying it if it is aligned like this.
+_ALIGNMENT = 64
+
+
+class Item(NamedTuple):
+    """A batch, and its loader's state just after yielding it."""
+
+    leaves: list[np.ndarray]
+    spec: BatchSpec
+    state: Any
+
+
+@dataclass
+class Block:
+    spec: BatchSpec
+    count: int
+    # Rows `lo:hi` of each field, shaped (capacity, rows, ...). Only the first `count` slots are filled.
+    read: Callable[[int, int], list[np.ndarray]]
+    states: list[Any]
+    last: bool  # whether the epoch ends with it
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def gather(array: np.ndarray, indices: np.ndarray, capacity: int, dtype: np.dtype) -> np.ndarray:
+    """`array[indices]`, for indices shaped (batches, rows), in a buffer with `capacity` slots."""
+    buffer = empty((capacity, indices.shape[1], *array.shape[1:]), dtype)
+    # np.take needs no temporary, but would copy a whole array that is not contiguous and aligned.
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        np.take(np.asarray(array), indices, axis=0, out=buffer[: len(indices)], mode="clip")
+    else:
+        buffer[: len(indices)] = array[indices]
+    return buffer
+
+
+def pack(items: Iterator[Item], capacity: Capacity, patience: float) -> Iterator[Block]:
+    """Stacks batches into blocks. A block that has taken `patience` seconds to fill goes as it is.
+
+    If the loader raises, the batches before the failure are yielded first.
+    """
+    item = next(items, None)
+    while item is not None:
+        spec, slots = item.spec, capacity(item.spec)
+        buffers = [empty((slots, *x.shape), d) for x, d in zip(item.leaves, spec.dtypes, strict=True)]
+        states: list[Any] = []
+        deadline = time.monotonic() + patience
+        failure = None
+        while item is not None and item.spec == spec and len(states) < slots:
+            for buffer, leaf in zip(buffers, item.leaves, strict=True):
+                buffer[len(states)] = leaf
+            states.append(item.state)
+            try:
+                item = next(items, None)
+            except Exception as error:
+                failure = error
+                break
+            if time.monotonic() > deadline:
+                break
+        yield Block(spec, len(states), _reader(buffers, spec), states, last=item is None)
+        if failure is not None:
+            raise failure
+
+
+def _reader(buffers: list[np.ndarray], spec: BatchSpec) -> Callable[[int, int], list[np.ndarray]]:
+    return lambda lo, hi: [b[:, lo:hi] if rows else b for b, rows in zip(buffers, spec.batched, strict=True)]

@@ -1,0 +1,81 @@
+"""TFDS sets, with TensorFlow only where TFDS needs it."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnxfit._base.files import PathLike
+from nnxfit.data._fields import to_numpy
+
+# Reading a TFDS example takes about 90 microseconds, so sets up to this size are decoded once.
+MAX_CACHED_BYTES = 2**30
+
+
+def load(
+    name: str,
+    split: str | tuple[str, ...] = ("train", "test"),
+    *,
+    data_dir: PathLike | None = None,
+    download: bool = True,
+) -> Any:
+    """A TFDS data set, downloaded and prepared on first use. Needs the extra `tfds`.
+
+    Args:
+        name: the set's name in TFDS, such as "mnist".
+        split: a split, such as "train[:10%]", or a tuple of them.
+        data_dir: where TFDS keeps its data.
+        download: whether to fetch and prepare a set that is not there yet.
+
+    Returns:
+        One data set for each split. A split of up to 1 GiB whose examples have one shape is a dict of its
+        numeric fields' arrays; any other is a source of examples, to be passed with `batch_size=`.
+    """
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ImportError("nnxfit.data.load needs TFDS: install nnxfit with its extra `tfds`.") from error
+
+    try:
+        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+        if not builder.is_prepared():
+            if not download:
+                raise FileNotFoundError(f"{name} is not prepared in {builder.data_dir}. Pass download=True.")
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(file_format="array_record", download_config=config)
+        parts = [_read(tfds, builder, each) for each in ([split] if isinstance(split, str) else split)]
+    except ModuleNotFoundError as error:
+        if "tensorflow" not in str(error).lower():
+            raise
+        raise ImportError(
+            f"TFDS needs TensorFlow to prepare {name}, or to read it from TFRecord files: "
+            "pip install tensorflow-cpu."
+        ) from error
+    return parts[0] if isinstance(split, str) else tuple(parts)
+
+
+def _read(tfds: Any, builder: Any, split: str) -> Any:
+    # A cache that tfds.load made holds TFRecord files, which only tf.data reads.
+    if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+        examples = builder.as_data_source(split=split)
+    else:
+        examples = tfds.as_numpy(builder.as_dataset(split=split))
+    return _as_arrays(examples, len(examples)) or examples
+
+
+def _as_arrays(examples: Iterable[Any], count: int) -> Any:
+    """The examples as arrays, or None if they are too large or differ in shape."""
+    rows = map(to_numpy, examples)
+    first = next(rows, None)
+    leaves, treedef = jax.tree.flatten(first)
+    if not leaves or count * sum(leaf.nbytes for leaf in leaves) > MAX_CACHED_BYTES:
+        return None
+    arrays = [np.empty((count, *leaf.shape), leaf.dtype) for leaf in leaves]
+    for i, row in enumerate(itertools.chain([first], rows)):
+        for array, leaf in zip(arrays, jax.tree.leaves(row), strict=True):
+            if leaf.shape != array.shape[1:]:
+                return None
+            array[i] = leaf
+    return treedef.unflatten(arrays)

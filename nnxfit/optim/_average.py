@@ -1,0 +1,91 @@
+"""Weights for evaluation that differ from the weights in training."""
+
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from nnxfit._base import checks
+from nnxfit._base.graph import by_path, without_intermediates
+from nnxfit.optim._state import owner, replace_weights, states_of_type
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+class AverageState(NamedTuple):
+    updates: jax.Array
+    average: Any
+
+
+def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformation:
+    """Keeps an exponential moving average of the weights, and changes no update.
+
+    It goes last in an `optax.chain`. `fit` then scores and saves the average, and `averaged` gives it.
+
+    Args:
+        decay: the weight of the old average at each update.
+        debias: if true, the average is over the updated weights alone, with weights that sum to 1, as in
+            Adam. If false, it starts from the initial weights.
+    """
+    decay = checks.decay("decay", decay)
+
+    def init(params: Any) -> AverageState:
+        # In bfloat16, a step of a thousandth would be rounded away.
+        average = jax.tree.map(lambda p: jnp.array(p, jnp.promote_types(p.dtype, jnp.float32)), params)
+        return AverageState(jnp.zeros((), jnp.int32), average)
+
+    def update(updates: Any, state: AverageState, params: Any = None) -> tuple[Any, AverageState]:
+        if params is None:
+            raise ValueError("ema averages the parameters: pass them to update(updates, state, params).")
+        count = optax.safe_increment(state.updates)
+        gain = debiased_gain(decay, count) if debias else 1 - decay
+        weights = optax.apply_updates(params, updates)
+        average = jax.tree.map(lambda a, w: a + gain * (w.astype(a.dtype) - a), state.average, weights)
+        return updates, AverageState(jnp.asarray(count), average)
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+
+
+def averaged(model: M, optimizer: nnx.Optimizer) -> M:
+    """A copy of the model in eval mode, with the weights that `fit` scores.
+
+    Those are the average kept by `ema`, or a schedule-free optimizer's evaluation weights. Everything
+    else, such as BatchNorm's statistics, is the model's own.
+    """
+    checks.model(model, "averaged(model, optimizer)")
+    if not isinstance(optimizer, nnx.Optimizer) or not has_average(optimizer):
+        raise ValueError(
+            "averaged needs an nnx.Optimizer that keeps an average. End its chain with nnxfit.optim.ema()."
+        )
+    model = without_intermediates(model)
+    swap_in_average(model, optimizer)
+    model.eval()
+    return model
+
+
+def debiased_gain(decay: float, count: Any) -> Any:
+    """The weight of the `count`-th value in a moving average whose weights sum to 1."""
+    return (1 - decay) / -jnp.expm1(count * math.log(decay)) if decay > 0 else 1.0
+
+
+def has_average(optimizer: nnx.Optimizer) -> bool:
+    return any(states_of_type(optimizer, kind) for kind in (AverageState, optax.contrib.ScheduleFreeState))
+
+
+def swap_in_average(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
+    for free in states_of_type(optimizer, optax.contrib.ScheduleFreeState):
+        z = by_path(free.z)
+        module, graph = owner(model, z)
+        y = {path: array for path, array in zip(graph.paths, graph.arrays, strict=True) if path in z}
+        replace_weights(module, graph, _schedule_free_weights(free._replace(z=z), y))
+    for state in states_of_type(optimizer, AverageState):
+        weights = by_path(state.average)
+        replace_weights(*owner(model, weights), weights)
+
+
+@jax.jit
+def _schedule_free_weights(state: Any, params: Any) -> Any:
+    return optax.contrib.schedule_free_eval_params(state, params)

@@ -1,0 +1,111 @@
+"""Constraints that hold after every update."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from nnxfit._base import checks
+from nnxfit._base.graph import name_of, path_of
+from nnxfit._base.text import some
+from nnxfit.optim._state import owner, replace_weights, states_of_type
+
+Projection = Callable[[jax.Array], jax.Array]
+
+
+class ConstraintState(NamedTuple):
+    updates: jax.Array
+    projected: dict[str, jax.Array]
+
+
+def constrain(project: Projection, only: Any = nnx.Param) -> optax.GradientTransformation:
+    """Replaces each parameter that the NNX filter `only` picks with `project(parameter)`, after each update.
+
+    It goes after the optimizer in an `optax.chain`, and before `ema`. optax adds updates to parameters,
+    which can miss the projection by a rounding error, so the state keeps the projected values and `fit`
+    copies them in: under `fit`, the constraint holds exactly.
+
+    >>> tx = optax.chain(optax.adam(1e-3), constrain(positive, only=nnx.PathContains("kernel")))
+    """
+    checks.function("project", project, "of one parameter array, such as nnxfit.optim.positive")
+    picks = nnx.filterlib.to_predicate(only)
+
+    def init(params: Any) -> ConstraintState:
+        leaves = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        projected = {
+            name_of(path_of(keys)): jnp.zeros_like(array)
+            for keys, leaf in leaves
+            if picks(tuple(getattr(key, "key", getattr(key, "idx", key)) for key in keys), leaf)
+            for array in jax.tree.leaves(leaf)
+        }
+        if not projected:
+            names = some((name_of(path_of(keys)) for keys, _ in leaves), 8)
+            raise ValueError(f"The constraint's filter {only!r} matches nothing among {names}.")
+        return ConstraintState(jnp.zeros((), jnp.int32), projected)
+
+    def update(updates: Any, state: ConstraintState, params: Any = None) -> tuple[Any, ConstraintState]:
+        if params is None:
+            raise ValueError("constrain needs the parameters: pass them to update(updates, state, params).")
+        projected = {}
+
+        def redirect(keys: Any, step: jax.Array, param: jax.Array) -> jax.Array:
+            if (name := name_of(path_of(keys))) not in state.projected:
+                return step
+            target = projected[name] = jnp.asarray(project((param + step).astype(param.dtype)), param.dtype)
+            if target.shape != param.shape:
+                raise ValueError(f"A constraint must keep the shape of {name}, {param.shape}, got {target.shape}.")
+            return (target - param).astype(step.dtype)
+
+        updates = jax.tree.map_with_path(redirect, updates, params)
+        return updates, ConstraintState(jnp.asarray(optax.safe_increment(state.updates)), projected)
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+
+
+def positive(weights: jax.Array) -> jax.Array:
+    """The projection that sets negative values to 0."""
+    return jnp.maximum(weights, 0)
+
+
+def in_range(low: float, high: float) -> Projection:
+    """The projection that clips values to `[low, high]`."""
+    if not low <= high:
+        raise ValueError(f"in_range needs low <= high, got low={low} and high={high}.")
+    return lambda weights: jnp.clip(weights, low, high)
+
+
+def max_spectral_norm(bound: float) -> Projection:
+    """Scales a kernel down until its largest singular value is at most `bound`.
+
+    A convolution's kernel counts as a matrix with a column for each output channel. That bounds the
+    map at one position, and not the whole convolution. Vectors, such as biases, are left alone.
+    """
+    bound = checks.positive("bound", bound)
+
+    def project(weights: jax.Array) -> jax.Array:
+        if weights.ndim < 2:
+            return weights
+        matrix = weights.reshape(-1, weights.shape[-1]).astype(jnp.promote_types(weights.dtype, jnp.float32))
+        # Room for the error of the decomposition, and for rounding the result to the weights' type.
+        slack = (jnp.finfo(weights.dtype).eps + 8 * jnp.finfo(matrix.dtype).eps) * jnp.linalg.norm(matrix)
+        norm = jnp.linalg.norm(matrix, 2) + slack
+        return (matrix * (bound / jnp.maximum(norm, bound))).reshape(weights.shape)
+
+    return project
+
+
+def constraint_counts(optimizer: nnx.Optimizer) -> list[jax.Array]:
+    return [state.updates for state in states_of_type(optimizer, ConstraintState)]
+
+
+def enforce_constraints(model: nnx.Module, optimizer: nnx.Optimizer, counts_before: list[jax.Array]) -> None:
+    """Copies in the projected values of each constraint that has acted since `constraint_counts`."""
+    for state, before in zip(states_of_type(optimizer, ConstraintState), counts_before, strict=True):
+        exact = {tuple(name.split("/")): value for name, value in state.projected.items()}
+        module, graph = owner(model, exact)
+        present = dict(zip(graph.paths, graph.arrays, strict=True))
+        acted = state.updates != before
+        replace_weights(module, graph, {p: jnp.where(acted, value, present[p]) for p, value in exact.items()})

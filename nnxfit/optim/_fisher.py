@@ -1,0 +1,94 @@
+"""Preconditioning by an estimate of the Fisher matrix."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nnxfit._base import checks
+from nnxfit.optim._average import debiased_gain
+
+
+class Preconditioner(NamedTuple):
+    """An estimate of the Fisher matrix, as three pure functions over pytrees shaped like the parameters.
+
+    Attributes:
+        init: `init(params)` gives the state, a pytree of arrays.
+        transform: `transform(updates, state)` gives the updates times the estimate's inverse.
+        consume: `consume(sample, state)` gives the state after one more sample. Samples have mean 0, and
+            their covariance is the Gauss-Newton matrix of the batch's mean loss.
+    """
+
+    init: Callable[[Any], Any]
+    transform: Callable[[Any, Any], Any]
+    consume: Callable[[Any, Any], Any]
+
+
+class PreconditionState(NamedTuple):
+    updates: jax.Array
+    estimate: Any
+
+
+def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
+    """Preconditions each update with the present estimate, and then takes in a sample of the Fisher.
+
+    It goes first in an `optax.chain`, before momentum and the learning rate.
+
+    Args:
+        preconditioner: the estimate: `diagonal_fisher()`, `kronecker_fisher()`, or your own.
+        sample_every: the steps from one sample to the next. Steps without one skip its backward pass.
+    """
+    sample_every = checks.whole("sample_every", sample_every)
+    for name in Preconditioner._fields:
+        checks.function(f"preconditioner.{name}", getattr(preconditioner, name, None), "(see Preconditioner)")
+
+    def init(params: Any) -> PreconditionState:
+        return PreconditionState(jnp.zeros((), jnp.int32), preconditioner.init(params))
+
+    def update(
+        updates: Any, state: PreconditionState, params: Any = None, *, fisher_sample: Callable[[], Any], **_: Any
+    ) -> tuple[Any, PreconditionState]:
+        def consume(estimate: Any) -> Any:
+            return preconditioner.consume(fisher_sample(), estimate)
+
+        updates = preconditioner.transform(updates, state.estimate)
+        if sample_every == 1:
+            estimate = consume(state.estimate)
+        else:
+            estimate = jax.lax.cond(state.updates % sample_every == 0, consume, lambda e: e, state.estimate)
+        return updates, PreconditionState(jnp.asarray(optax.safe_increment(state.updates)), estimate)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+class DiagonalState(NamedTuple):
+    samples: jax.Array
+    variance: Any
+
+
+def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-3) -> Preconditioner:
+    """Divides each element by its mean squared sample plus `damping`. Before any sample, it does nothing.
+
+    Args:
+        decay: the weight of the old estimate at each sample.
+        damping: added to the estimate, which keeps flat directions from giving huge steps.
+    """
+    decay, damping = checks.decay("decay", decay), checks.positive("damping", damping)
+
+    def init(params: Any) -> DiagonalState:
+        return DiagonalState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params, jnp.float32))
+
+    def transform(updates: Any, state: DiagonalState) -> Any:
+        def divide(update: jax.Array, variance: jax.Array) -> jax.Array:
+            return (update / jnp.where(state.samples > 0, variance + damping, 1)).astype(update.dtype)
+
+        return jax.tree.map(divide, updates, state.variance)
+
+    def consume(sample: Any, state: DiagonalState) -> DiagonalState:
+        gain = debiased_gain(decay, state.samples + 1)
+        variance = jax.tree.map(lambda v, s: v + gain * (s.astype(v.dtype) ** 2 - v), state.variance, sample)
+        return DiagonalState(state.samples + 1, variance)
+
+    return Preconditioner(init, transform, consume)

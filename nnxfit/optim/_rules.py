@@ -1,0 +1,57 @@
+"""Mistakes in an optimizer that would otherwise show late, or never."""
+
+import jax
+import optax
+from flax import nnx
+
+from nnxfit._base.graph import by_path, name_of
+from nnxfit._base.text import some
+from nnxfit.optim._anatomy import anatomy
+
+
+def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
+    """Why the optimizer cannot train the model, if it cannot."""
+    params = nnx.state(model, optimizer.wrt)
+    if not jax.tree.leaves(params):
+        return f"The optimizer's filter wrt={optimizer.wrt!r} matches nothing in the model, so nothing would train."
+    advice = "Build it for this one: nnx.Optimizer(model, tx, wrt=nnx.Param)."
+    try:
+        needed = {path: leaf.shape for path, leaf in by_path(jax.eval_shape(optimizer.tx.init, params)).items()}
+    except ValueError as error:
+        return f"The optimizer was built for another model ({error}). {advice}"
+    held = {path: leaf.shape for path, leaf in by_path(optimizer.opt_state).items()}
+    differences = [
+        f"{name_of(path)} is {held.get(path, 'absent')} there and {needed.get(path, 'absent')} here"
+        for path in needed | held
+        if held.get(path) != needed.get(path)
+    ]
+    return f"The optimizer was built for another model: {some(differences, 2, '; ')}. {advice}" if differences else None
+
+
+def check_order(tx: optax.GradientTransformation) -> None:
+    whole = anatomy(tx)
+    for part, followers in whole.with_followers():
+        later = [leaf.name for follower in followers for leaf, _ in follower.with_followers()]
+        if part.name == "nnxfit.ema" and later:
+            raise ValueError(
+                f"ema must be last in its chain, to see the final updates, and {some(later)} comes after it. "
+                "Write optax.chain(optimizer, ema())."
+            )
+        if part.name == "nnxfit.constrain" and (wrong := [n for n in later if n not in ("nnxfit.constrain", "nnxfit.ema")]):
+            raise ValueError(
+                f"constrain must come after the optimizer in its chain, and {some(wrong)} comes after it. "
+                "Write optax.chain(optimizer, constrain(...))."
+            )
+    accumulated = [part for part in whole.walk() if part.name == "MultiSteps"]
+    inside = {id(each) for part in accumulated for each in part.walk()}
+    for part in whole.walk() if accumulated else ():
+        if part.name == "nnxfit.ema" and id(part) not in inside:
+            raise ValueError(
+                "Outside optax.MultiSteps, ema would also average the steps that only accumulate. "
+                "Write optax.MultiSteps(optax.chain(optimizer, ema()), k)."
+            )
+        if part.name == "nnxfit.precondition":
+            raise ValueError(
+                "precondition does not work with optax.MultiSteps: the Fisher would be sampled from a part "
+                "of each batch. Use a larger batch."
+            )
