@@ -1,6 +1,6 @@
 """A fast, exact and resumable `fit` for Flax NNX models."""
 
-from nnxfit import data, metrics, models, optim
+from nnxfit import data, metrics, models, optim, privacy
 from nnxfit._callbacks.best import Best
 from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.early_stop import EarlyStop
@@ -21,10 +21,38 @@ from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import gradient_step
 from nnxfit._steps.natural import natural_gradient_step
 from nnxfit._steps.readings import Mean
+from nnxfit._sweep.sweep import sweep
 from nnxfit.optim._schedule import lr_schedule
 
 __all__ = [
-    "Best", "Callback", "Checkpoint", "Clock", "EarlyStop", "Evaluate", "Mean", "Period", "Run", "data", "eval_step", "evaluate",
-    "export", "find_lr", "fit", "fsdp", "gradient_step", "load_ckpt", "load_run", "loss_fn", "lr_schedule", "metrics", "models",
-    "natural_gradient_step", "optim", "parameter_table", "predict", "save_ckpt",
+    "Best",
+    "Callback",
+    "Checkpoint",
+    "Clock",
+    "EarlyStop",
+    "Evaluate",
+    "Mean",
+    "Period",
+    "Run",
+    "data",
+    "eval_step",
+    "evaluate",
+    "export",
+    "find_lr",
+    "fit",
+    "fsdp",
+    "gradient_step",
+    "load_ckpt",
+    "load_run",
+    "loss_fn",
+    "lr_schedule",
+    "metrics",
+    "models",
+    "natural_gradient_step",
+    "optim",
+    "parameter_table",
+    "predict",
+    "privacy",
+    "save_ckpt",
+    "sweep",
 ]

@@ -1,6 +1,6 @@
 """A trained model as one file that runs without its class."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +13,9 @@ from nnxfit._base.graph import eval_graph, require_concrete
 from nnxfit.data._fields import common_length, to_numpy
 
 
-def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None) -> None:
+def export(
+    model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None
+) -> None:
     """Writes the model in eval mode, weights included, for any batch size. Needs the extra `export`.
 
     A process with JAX alone runs it as `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
@@ -35,9 +37,37 @@ def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequen
         return graph.merge(list(map(jax.numpy.asarray, weights)))(inputs)
 
     (batch,) = jax.export.symbolic_shape("batch")
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs)
+    types = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs
+    )
     platforms = platforms or sorted({"cpu", jax.export.default_export_platform()})
     with jax.set_mesh(None):
-        exported = jax.export.export(jax.jit(forward), platforms=platforms)(types)
+        try:
+            traced = jax.jit(forward)
+            traced.trace(types)
+        except TypeError:  # `len(x)` and its like need a batch size that is known
+            traced = jax.jit(_example_by_example(forward, inputs))
+        exported = jax.export.export(traced, platforms=platforms)(types)
     target.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(target, bytes(exported.serialize()))
+
+
+def _example_by_example(forward: Callable[[Any], Any], inputs: Any) -> Callable[[Any], Any]:
+    """`forward` on batches of one, vectorised. That is the same function if examples do not interact."""
+
+    def one(example: Any) -> Any:
+        return jax.tree.map(lambda y: y[0], forward(jax.tree.map(lambda x: x[None], example)))
+
+    def close(a: jax.Array, b: jax.Array) -> bool:
+        tolerance = 1e-2 * float(abs(b).max())
+        return a.shape == b.shape and float(abs(a - b).max()) <= tolerance
+
+    expected = jax.jit(forward)(inputs)
+    if common_length(inputs) < 2 or not jax.tree.all(
+        jax.tree.map(close, jax.jit(jax.vmap(one))(inputs), expected)
+    ):
+        raise ValueError(
+            "The model needs a known batch size, as len(x) does, and the example does not show that it treats "
+            "examples apart. Write x.shape[0] in the model, or give an example of several different inputs."
+        )
+    return jax.vmap(one)

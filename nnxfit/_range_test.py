@@ -35,9 +35,15 @@ class RangeTest:
         with figure(path, size=(5.5, 3.5)) as drawn:
             (axes,) = drawn.axes
             axes.semilogx(self.rates, self.losses)
-            axes.axvline(self.suggestion, color="grey", linestyle=":", label=f"suggested: {self.suggestion:.1e}")
+            axes.axvline(
+                self.suggestion, color="grey", linestyle=":", label=f"suggested: {self.suggestion:.1e}"
+            )
             low, start = self.losses.min(), self.losses[:_MIN_STEPS].max()
-            axes.set(xlabel="learning rate", ylabel="loss (smoothed)", ylim=(low - (start - low) / 10, start + (start - low) / 2))
+            axes.set(
+                xlabel="learning rate",
+                ylabel="loss (smoothed)",
+                ylim=(low - (start - low) / 10, start + (start - low) / 2),
+            )
             axes.legend(frameon=False)
         return drawn
 
@@ -45,7 +51,7 @@ class RangeTest:
 def find_lr(
     model: nnx.Module,
     train_ds: Any,
-    make_tx: Callable[[optax.Schedule], optax.GradientTransformation] = optax.nadam,
+    make_tx: Callable[[optax.Schedule], optax.GradientTransformation] = optax.adam,
     *,
     low: float = 1e-6,
     high: float = 10.0,

@@ -145,7 +145,7 @@ def _liftable(eqn: Any, literal: Any) -> bool:
     is_float = jax.dtypes.issubdtype(dtype, np.floating)
     if literal.aval.shape or not (is_float or jax.dtypes.issubdtype(dtype, np.integer)):
         return False
-    if all(getattr(v.aval, "shape", None) == () for v in eqn.outvars):
+    if all(getattr(v.aval, "size", None) == 1 for v in eqn.outvars):
         return name in _ARITHMETIC or name in _CALLS or is_float
     # The compiler simplifies around 0 and infinity, as in relu. A factor of 0 is a setting like any other.
     special = is_float and name != "mul" and float(literal.val) in (0, math.inf, -math.inf)

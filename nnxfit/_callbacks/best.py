@@ -64,11 +64,18 @@ class KeepBest(Action):
             ranking = sorted([*ranking, entry], key=self._order)[: self._keep]
         elif run.status != "running" and all(each.value is None for each in ranking):
             if criterion.has_metric:
-                warnings.warn("The metric that picks the best model never had a value, so the final model is kept.", stacklevel=1)
+                warnings.warn(
+                    "The metric that picks the best model never had a value, so the final model is kept.",
+                    stacklevel=1,
+                )
             entry = entry._replace(value=None)
             ranking = [entry]
         if entry in ranking:
-            about = {"metric": None if entry.value is None else criterion.name, "mode": criterion.mode, **entry._asdict()}
+            about = {
+                "metric": None if entry.value is None else criterion.name,
+                "mode": criterion.mode,
+                **entry._asdict(),
+            }
             self._new = (self._weights(), about)
             self._ranking = ranking
             self.publish(run)
@@ -81,7 +88,9 @@ class KeepBest(Action):
     def publish(self, run: Run) -> None:
         for value, step, epoch in self._ranking[:1]:
             path = run.ckpt_dir and run.ckpt_dir / runs.checkpoint_name("best", step)
-            run._best = BestModel(None if value is None else self.criterion.name, value, step, epoch, path)
+            run._best = BestModel(
+                None if value is None else self.criterion.name, value, step, epoch, path, self.criterion.mode
+            )
 
     def forget_all_but(self, steps: list[int]) -> None:
         self._ranking = [entry for entry in self._ranking if entry.step in steps]
@@ -95,7 +104,9 @@ class KeepBest(Action):
 
     def restore_from_manifests(self, manifests: list[dict[str, Any]]) -> None:
         for about in manifests:
-            self.restore({"metric": about["metric"], "ranking": [*self._ranking, [about[f] for f in _Ranked._fields]]})
+            self.restore(
+                {"metric": about["metric"], "ranking": [*self._ranking, [about[f] for f in _Ranked._fields]]}
+            )
         self._ranking.sort(key=self._order)
 
     def _order(self, entry: _Ranked) -> tuple[float, int]:

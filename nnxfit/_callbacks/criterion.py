@@ -9,12 +9,16 @@ from nnxfit._base.files import Row
 from nnxfit._base.text import some
 
 _LOWER = re.compile(r"loss|error|entropy|perplexity|\b(r?mse|mae|l1|l2|nll|kl|ppl|bpc|err|wer|cer|fid)\b")
-_HIGHER = re.compile(r"accuracy|precision|recall|reward|\b(acc|f1|p?snr|ssim|auc|auroc|m?iou|dice|bleu|r2|elbo|top\d*)\b")
+_HIGHER = re.compile(
+    r"accuracy|precision|recall|reward|\b(acc|f1|p?snr|ssim|auc|auroc|m?iou|dice|bleu|r2|elbo|top\d*)\b"
+)
 
 
 def check_settings(metric: Any, mode: Any) -> None:
     if metric is not None and not isinstance(metric, str):
-        raise TypeError(f"metric must be a name such as 'accuracy' or 'test/loss', got {checks.brief(metric)}.")
+        raise TypeError(
+            f"metric must be a name such as 'accuracy' or 'test/loss', got {checks.brief(metric)}."
+        )
     if mode not in (None, "min", "max"):
         raise ValueError(f"mode must be 'min', 'max' or None, got {checks.brief(mode)}.")
 
@@ -54,12 +58,20 @@ class Criterion:
         self.name = next((name for name in candidates if name in names), None)
         if self.name is None:
             if complete:
-                wanted = "Cannot tell which metric decides" if self._asked is None else f"No metric is named {self._asked!r}"
-                raise ValueError(f"{wanted}. The run has {some(names, 12)}. Name one, as in best=Best('loss', mode='min').")
+                wanted = (
+                    "Cannot tell which metric decides"
+                    if self._asked is None
+                    else f"No metric is named {self._asked!r}"
+                )
+                raise ValueError(
+                    f"{wanted}. The run has {some(names, 12)}. Name one, as in best=Best('loss', mode='min')."
+                )
             return
         self.mode = self.mode or _mode_of(self.name)
         if self.mode is None:
-            raise ValueError(f"Cannot tell whether {self.name!r} should be low or high. Pass mode='min' or mode='max'.")
+            raise ValueError(
+                f"Cannot tell whether {self.name!r} should be low or high. Pass mode='min' or mode='max'."
+            )
 
     def read(self, row: Row) -> float | None:
         """The metric's value in a row, if it is there."""

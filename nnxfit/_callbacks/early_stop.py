@@ -39,7 +39,9 @@ class StopEarly(Action):
 
     def __init__(self, settings: EarlyStop, criterion: Criterion) -> None:
         if not criterion.has_metric:
-            raise ValueError("EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'.")
+            raise ValueError(
+                "EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'."
+            )
         self.criterion, self._min_delta = criterion, settings.min_delta
         self._patience = as_period("patience", settings.patience)
         self._merit, self._improved_at = -math.inf, Progress()

@@ -29,18 +29,16 @@ def write_arrays(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
     if not tree:
         folder.mkdir()
         return
-    import orbax.checkpoint as ocp
-
-    _checkpointer(ocp.StandardCheckpointHandler).save(folder, tree)
+    # orbax finishes its OCDBT format by globbing. Under a path with "[" it finds nothing, reports success, and
+    # leaves a checkpoint that cannot be read. Its format of one folder an array has no such step.
+    _checkpointer(use_ocdbt="[" not in str(folder)).save(folder, tree)
 
 
 class Reader:
     """The arrays of an orbax directory, ours or not."""
 
     def __init__(self, folder: Path) -> None:
-        import orbax.checkpoint as ocp
-
-        self._folder, self._checkpointer = folder, _checkpointer(ocp.PyTreeCheckpointHandler)
+        self._folder, self._checkpointer = folder, _checkpointer()
         try:
             self._tree = self._checkpointer.metadata(folder).item_metadata.tree
             self.types = {
@@ -57,27 +55,39 @@ class Reader:
 
         def how(keys: Any, _: Any) -> Any:
             sharding = wanted.get(_path(keys))
-            return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
+            return (
+                ocp.ArrayRestoreArgs(sharding=sharding)
+                if sharding
+                else ocp.RestoreArgs(restore_type=np.ndarray)
+            )
 
-        item = jax.tree.map_with_path(lambda keys, _: 0 if _path(keys) in wanted else ocp.PLACEHOLDER, self._tree)
+        item = jax.tree.map_with_path(
+            lambda keys, _: 0 if _path(keys) in wanted else ocp.PLACEHOLDER, self._tree
+        )
         request = ocp.args.PyTreeRestore(item, restore_args=jax.tree.map_with_path(how, self._tree))
         try:
             restored = self._checkpointer.restore(self._folder, args=request)
         except Exception as error:
             raise self._damaged(error) from error
-        return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored) if _path(keys) in wanted}
+        return {
+            _path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored) if _path(keys) in wanted
+        }
 
     def _damaged(self, error: Exception) -> DamagedError:
         return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")
 
 
-def _checkpointer(handler: Any) -> Any:
+def _checkpointer(**options: Any) -> Any:
     """A checkpointer that waits for no other process, so that a dead one cannot hang a write."""
     import orbax.checkpoint as ocp
 
     me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}")
-    return ocp.Checkpointer(handler(multiprocessing_options=alone), multiprocessing_options=alone)
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}"
+    )
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, **options), multiprocessing_options=alone
+    )
 
 
 def _path(keys: Any) -> graph.Path:

@@ -51,7 +51,9 @@ class Store:
     def busy(self) -> bool:
         return self._job is not None and not self._job.done()
 
-    def save_point(self, kind: str, keep: int, arrays: HostArrays, about: dict[str, Any], history: list[Row]) -> None:
+    def save_point(
+        self, kind: str, keep: int, arrays: HostArrays, about: dict[str, Any], history: list[Row]
+    ) -> None:
         """Writes a resume point, after the best models that it names, and keeps the last `keep` of its kind."""
         self._wait()
         write_bests, step = self._take_bests(), about["step"]
@@ -95,7 +97,9 @@ class Store:
 
         def write() -> None:
             for step, (arrays, about) in unwritten.items():
-                format.write(self.folder / runs.checkpoint_name("best", step), arrays, about | {"kind": "model"})
+                format.write(
+                    self.folder / runs.checkpoint_name("best", step), arrays, about | {"kind": "model"}
+                )
             self._prune_bests(steps, spare_named=True)
 
         return write

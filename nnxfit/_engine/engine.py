@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, without_intermediates
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._engine import allocator
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.ledger import Totals, fetch
 from nnxfit._engine.program import Schedule
@@ -51,7 +50,9 @@ class Engine:
         self.graph = self._split()
         require_concrete(self.graph)
         self.layout = Layout(mesh, self.graph.arrays)
-        self.runner = Runner(step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call)
+        self.runner = Runner(
+            step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call
+        )
         self.totals: Totals | None = None
         self._in_flight: deque[tuple[int, Totals]] = deque()
         self._lent_modes: list[tuple[Any, str, Any]] | None = None
@@ -62,7 +63,9 @@ class Engine:
         self.state = devices.place(arrays, shardings, copy=True)
         self.runner.bind(self.graph, self.state)
 
-    def train(self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray) -> None:
+    def train(
+        self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray
+    ) -> None:
         """Starts a step for each value of `progress`, from slot `start` of a block on."""
         steps = np.arange(step, step + len(progress))
         schedule = Schedule.of(len(block[0]), start, epoch, self.seed, steps, steps, progress)
@@ -108,7 +111,9 @@ class Engine:
         if self._lent_modes is None:
             self._write()
             modules = [module for _, module in nnx.iter_modules(self.model)]
-            self._lent_modes = [(m, flag, getattr(m, flag)) for m in modules for flag in _MODE_FLAGS if hasattr(m, flag)]
+            self._lent_modes = [
+                (m, flag, getattr(m, flag)) for m in modules for flag in _MODE_FLAGS if hasattr(m, flag)
+            ]
             self.model.eval()
 
     def take_up(self) -> None:
@@ -127,8 +132,7 @@ class Engine:
     def running(self) -> Iterator[None]:
         """On every way out, the user's objects get the last state, unless the device has lost it."""
         try:
-            with allocator.keeping_freed_memory(self.layout.on_cpu):
-                yield
+            yield
         finally:
             self._end_loan()
             if self.is_intact():

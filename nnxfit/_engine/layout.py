@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnxfit._base import checks, devices
 from nnxfit._base.devices import DATA_AXIS
@@ -30,7 +30,7 @@ class Layout:
         self._home = devices.ambient_mesh() or next(filter(None, homes), None)
         mesh = mesh or self._home or (devices.all_devices_mesh() if jax.device_count() > 1 else None)
         self.mesh: Mesh | None = None
-        self.everywhere: Sharding = SingleDeviceSharding(jax.devices()[0])
+        self.everywhere: Sharding = jax.sharding.make_single_device_sharding(jax.devices()[0])
         if mesh is not None:
             if DATA_AXIS not in mesh.axis_names:
                 raise ValueError(
@@ -38,7 +38,9 @@ class Layout:
                     f"Rename one, or add one of size 1: jax.make_mesh((1, ...), ({DATA_AXIS!r}, ...))."
                 )
             # With Auto axes, the compiler places whatever a model leaves unsaid.
-            self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+            self.mesh = Mesh(
+                mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names)
+            )
             self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
 
@@ -67,10 +69,16 @@ class Layout:
                 specs[i] = PartitionSpec(*declared)
         # An optimizer's moments have paths that end in their parameter's, less the model's own index.
         shapes = list(map(np.shape, graph.arrays))
-        split = {(p[1:], shape): spec for p, shape, spec in zip(graph.paths, shapes, specs, strict=True) if spec and p[0] == "0" and trains}
+        split = {
+            (p[1:], shape): spec
+            for p, shape, spec in zip(graph.paths, shapes, specs, strict=True)
+            if spec and p[0] == "0" and trains
+        }
         for i, path in enumerate(graph.paths):
             if specs[i] is None and trains and path[0] == "1":
-                specs[i] = next(filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), None)
+                specs[i] = next(
+                    filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), None
+                )
             if (spec := specs[i]) and not self._has_axes(spec):
                 raise ValueError(
                     f"{name_of(path)} is sharded as {spec}, and the mesh has only the axes {self.mesh.axis_names}. "
@@ -116,9 +124,13 @@ class Layout:
                 return field
             sizes = enumerate(spec.shares or (spec.size,))
             rows = jnp.concatenate([field[i * segment : i * segment + size] for i, size in sizes])
-            return jax.lax.with_sharding_constraint(rows, split) if isinstance(rows, jax.core.Tracer) else rows
+            return (
+                jax.lax.with_sharding_constraint(rows, split) if isinstance(rows, jax.core.Tracer) else rows
+            )
 
-        return spec.treedef.unflatten(real_rows(f) if b else f for f, b in zip(fields, spec.batched, strict=True))
+        return spec.treedef.unflatten(
+            real_rows(f) if b else f for f, b in zip(fields, spec.batched, strict=True)
+        )
 
     def put(self, block: Block, check: Check | None) -> Arrays:
         """Sends a block to the devices. Each process reads only the rows that its devices hold."""

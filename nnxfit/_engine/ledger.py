@@ -46,7 +46,9 @@ class _Counter:
         metric = self.graph.merge(list(map(jnp.asarray, arrays)))
         getattr(metric, method)(**inputs)
         after = self.graph.read(metric, arrays)
-        return [jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)]
+        return [
+            jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)
+        ]
 
 
 class Ledger:
@@ -81,7 +83,9 @@ class Ledger:
     def zeros(self) -> Totals:
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         size = sum(math.prod(shape) for _, shapes in self._sums.values() for shape in shapes)
-        tallies = [to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()]
+        tallies = [
+            to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()
+        ]
         high, low, latest = (np.zeros(n, dtype) for n in (size, size, len(self._latest)))
         return Totals(high, low, latest, np.zeros((), np.int32), tallies)
 
@@ -108,7 +112,9 @@ class Ledger:
         """The plain means between two totals on the host, and the latest values."""
         with np.errstate(all="ignore"):
             change = _exact(totals) - (0 if since is None else _exact(since))
-            means = {name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide}
+            means = {
+                name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide
+            }
         return means | dict(zip(self._latest, map(float, totals.latest), strict=True))
 
     def _unpack(self, vector: np.ndarray) -> Iterator[tuple[str, Any, list[np.ndarray]]]:
@@ -128,7 +134,9 @@ def fetch(totals: Totals) -> Totals:
 
 def _vector(values: list[Any]) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    return jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
+    return (
+        jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
+    )
 
 
 def _exact(totals: Totals) -> np.ndarray:

@@ -1,7 +1,7 @@
 """One step for one shape of batch: traced once, and compiled to run over a range of a block."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,9 @@ class Schedule(NamedTuple):
     slots: Any  # for each slot: step, the number that its key is drawn from, and the bits of its progress
 
     @staticmethod
-    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "Schedule":
+    def of(
+        capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any
+    ) -> "Schedule":
         slots = np.zeros((capacity, 3), np.uint32)
         used = slots[start : start + len(draws)]
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
@@ -52,7 +54,9 @@ class Trace:
         counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)]
         closed, (self.changes, self.entry) = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
         self.work = jaxprs.work(closed)
-        self.lifted = jaxprs.lift_constants(jaxprs.rewrite(closed, cpu.faster_form) if layout.on_cpu else closed)
+        if layout.on_cpu:
+            closed = jaxprs.rewrite(closed, partial(cpu.faster_form, one_device=layout.mesh is None))
+        self.lifted = jaxprs.lift_constants(closed)
 
 
 class Program:
@@ -83,7 +87,9 @@ class Program:
         )
 
         def everywhere(tree: Any) -> Any:
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
+            return jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree
+            )
 
         totals = everywhere(ledger.zeros())
         add = jax.make_jaxpr(ledger.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
@@ -103,7 +109,9 @@ class Program:
         """Waits for the compiler."""
         return self._future.result()
 
-    def __call__(self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule) -> tuple[Arrays, Totals]:
+    def __call__(
+        self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule
+    ) -> tuple[Arrays, Totals]:
         changing, fixed = self._separate(state)
         changed, totals = self.executable(changing, totals, fixed, self._constants, block, schedule)
         state = list(state)
@@ -118,9 +126,13 @@ class Program:
 def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[int], looped: bool) -> Any:
     """The function that gets compiled. It holds jaxprs only, and nothing of the run that traced them."""
 
-    def nnxfit_steps(changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, schedule: Schedule) -> Any:
+    def nnxfit_steps(
+        changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, schedule: Schedule
+    ) -> Any:
         arrays, vectors = constants
-        scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
+        scalars = _in_order(
+            [i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)]
+        )
 
         def one(i: jax.Array, carry: tuple[Arrays, Totals]) -> tuple[Arrays, Totals]:
             changing, totals = carry
@@ -134,7 +146,11 @@ def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[in
             return jax.tree.structure(carry).unflatten(_typed_like(x, old) for x, old in flat)
 
         start, stop = schedule.bounds[0], schedule.bounds[1]
-        return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))
+        return (
+            jax.lax.fori_loop(start, stop, one, (changing, totals))
+            if looped
+            else one(start, (changing, totals))
+        )
 
     return nnxfit_steps
 
@@ -145,7 +161,11 @@ def _slot(array: jax.Array, i: jax.Array) -> jax.Array:
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
     kind = jax.typeof(new)
-    return new if kind.dtype == old.dtype and not kind.weak_type else jax.lax.convert_element_type(new, old.dtype)
+    return (
+        new
+        if kind.dtype == old.dtype and not kind.weak_type
+        else jax.lax.convert_element_type(new, old.dtype)
+    )
 
 
 def _in_order(positions: list[int], values: Arrays) -> Arrays:

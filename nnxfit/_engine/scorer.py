@@ -35,7 +35,9 @@ class Scorer:
 
     def __init__(self, source: Source, runner: Runner, max_batches: int | None = None) -> None:
         if source.endless and max_batches is None:
-            raise ValueError(f"{source.name} never ends. Remove its .repeat(), or score it with max_batches=.")
+            raise ValueError(
+                f"{source.name} never ends. Remove its .repeat(), or score it with max_batches=."
+            )
         self.source, self._runner, self._max_batches = source, runner, max_batches
 
     def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
@@ -53,7 +55,9 @@ class Scorer:
         for block in self.source.blocks(Cursor(), runner.capacity):
             count = block.count if self._max_batches is None else min(block.count, self._max_batches - done)
             arrays, draws = runner.put(block), _FIRST_DRAW + np.arange(done, done + count)
-            schedule = Schedule.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
+            schedule = Schedule.of(
+                len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress
+            )
             state, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, schedule)
             recent.append(totals)
             if len(recent) == recent.maxlen:  # keeps blocks from piling up ahead of the device

@@ -54,7 +54,9 @@ class Agenda:
         evaluations += [callback for callback in callbacks if isinstance(callback, Evaluate)]
         self.sets = [evaluation.name for evaluation in evaluations]
         if len(set(self.sets)) < len(self.sets):
-            raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {self.sets}.")
+            raise ValueError(
+                f"Each evaluated set needs a name of its own ('test' is test_ds), got {self.sets}."
+            )
 
         actions: list[Action] = []
         for each in evaluations:
@@ -120,7 +122,9 @@ class Agenda:
     def _weights(self) -> HostArrays:
         """Exactly what was scored, even if a callback has changed the model since."""
         engine, run = self._engine, self._loop.run
-        name = next((name for name in self.sets if (self.keep_best.criterion.name or "").startswith(f"{name}/")), "")
+        name = next(
+            (name for name in self.sets if (self.keep_best.criterion.name or "").startswith(f"{name}/")), ""
+        )
         step, graph, arrays = self._scored.get(name, (-1, engine.scored_graph, []))
         weights = devices.to_host(arrays if step == run.step else engine.scored_arrays())
         for i in graph.select(nnx.Param):

@@ -22,7 +22,9 @@ def is_transformation(value: Any) -> bool:
     return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
 
 
-def check_order(model: Any, train_ds: Any, test_ds: Any, optimizer: Any, loss_fn: Any, eval_step: Any, train_step: Any) -> None:
+def check_order(
+    model: Any, train_ds: Any, test_ds: Any, optimizer: Any, loss_fn: Any, eval_step: Any, train_step: Any
+) -> None:
     checks.model(model, _ORDER)
     for name, data in (("train_ds", train_ds), ("test_ds", test_ds)):
         if isinstance(data, nnx.Optimizer | nnx.Module) or is_transformation(data):
@@ -32,13 +34,19 @@ def check_order(model: Any, train_ds: Any, test_ds: Any, optimizer: Any, loss_fn
             )
     if not (optimizer is None or isinstance(optimizer, nnx.Optimizer) or is_transformation(optimizer)):
         several = list(optimizer.values()) if isinstance(optimizer, Mapping) else optimizer
-        if not isinstance(several, tuple | list) or not several or not all(isinstance(x, nnx.Optimizer) for x in several):
+        if (
+            not isinstance(several, tuple | list)
+            or not several
+            or not all(isinstance(x, nnx.Optimizer) for x in several)
+        ):
             raise TypeError(
                 "optimizer must be an nnx.Optimizer, an optax transformation such as optax.adam(1e-3), or None, "
                 f"got {checks.brief(optimizer)}. The order is {_ORDER}."
             )
         if train_step is None:
-            raise TypeError("Several optimizers need a train_step(model, optimizer, batch, clock) that uses them.")
+            raise TypeError(
+                "Several optimizers need a train_step(model, optimizer, batch, clock) that uses them."
+            )
     forms = {
         "loss_fn": (loss_fn, f"loss_fn(outputs, labels), in the order {_ORDER}"),
         "eval_step": (eval_step, "eval_step(model, batch)"),

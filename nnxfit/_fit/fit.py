@@ -100,8 +100,19 @@ def fit(
     log_root = None if log_dir is None else local_path("log_dir", log_dir)
     if ckpt_root is None:
         arguments.refuse_saving(resume, callbacks)
-    settings = {"the run's length": until, "eval_freq": eval_freq, "batch_size": batch_size, "seed": seed, "best": best}
-    settings |= {"log_name": log_name, "resume": resume, "steps_per_call": steps_per_call, "ckpt_dir": ckpt_root}
+    settings = {
+        "the run's length": until,
+        "eval_freq": eval_freq,
+        "batch_size": batch_size,
+        "seed": seed,
+        "best": best,
+    }
+    settings |= {
+        "log_name": log_name,
+        "resume": resume,
+        "steps_per_call": steps_per_call,
+        "ckpt_dir": ckpt_root,
+    }
     arguments.require_agreement(settings | {"having test_ds": test_ds is not None}, model, callbacks)
 
     job = plan_job(model, train_ds, optimizer, loss_fn, train_step, batch_size, until, seed)

@@ -24,7 +24,12 @@ def stored_path(path: ArrayPath) -> ArrayPath:
 
 class Folders:
     def __init__(
-        self, loop: Loop, log_name: str, ckpt_root: Path | None, log_root: Path | None, identity: dict[str, Any]
+        self,
+        loop: Loop,
+        log_name: str,
+        ckpt_root: Path | None,
+        log_root: Path | None,
+        identity: dict[str, Any],
     ) -> None:
         self._loop, self._run = loop, loop.run
         self.ckpt_root, self._log_root = ckpt_root, log_root

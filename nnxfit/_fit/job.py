@@ -42,7 +42,9 @@ class Job:
     def set_mode(self, model: nnx.Module) -> None:
         set_train_mode(model, self.wrt)
 
-    def scoring(self, data: Any, name: str, eval_step: Callable[..., Any] | None) -> tuple[Source, Step, Check | None]:
+    def scoring(
+        self, data: Any, name: str, eval_step: Callable[..., Any] | None
+    ) -> tuple[Source, Step, Check | None]:
         convert = labelled if eval_step is None and self.objective is None else to_numpy
         source = open_source(data, name, self.batch_size, convert)
         if self.batch_size and self.check and convert is labelled:
@@ -55,7 +57,9 @@ class Job:
         return source, for_scoring(supervised.score), supervised.check
 
     def facts(self) -> dict[str, str]:
-        total, trained = (count_parameters(self.model, only) for only in (nnx.Any(nnx.Param, self.wrt), self.wrt))
+        total, trained = (
+            count_parameters(self.model, only) for only in (nnx.Any(nnx.Param, self.wrt), self.wrt)
+        )
         model = f"{type(self.model).__name__}, {counted(total, 'parameter')}"
         epoch = f", {counted(self.source.steps, 'step')} an epoch" if self.source.steps else ""
         shares = ", a share from each process" if self.source.shares > 1 else ""
@@ -82,7 +86,9 @@ def plan_job(
     if optimizer is None:
         steps = _total_steps(source, until)
         if steps is None and not is_ours:
-            raise ValueError("The run's length in steps is unknown, so a custom train_step needs an optimizer=.")
+            raise ValueError(
+                "The run's length in steps is unknown, so a custom train_step needs an optimizer=."
+            )
         optimizer = default_optimizer(steps)
     if is_transformation(optimizer):
         optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)

@@ -28,7 +28,9 @@ from nnxfit.optim._anatomy import anatomy
 
 def identity(job: Job, best: Best, seed: int) -> dict[str, Any]:
     """What must stay the same over a resume, beside the shapes of the model and the optimizer."""
-    parts = [part for each in named_optimizers(job.optimizer).values() for part in anatomy(each.tx).describe()]
+    parts = [
+        part for each in named_optimizers(job.optimizer).values() for part in anatomy(each.tx).describe()
+    ]
     return {
         "run": {"seed": seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
         "data": job.source.describe(),
@@ -54,7 +56,9 @@ def take_up_newest(loop: Loop, folders: Folders, keep_best: KeepBest) -> None:
     _restore_arrays(loop, checkpoint, _changes(about["identity"], folders.record.identity))
     loop.restore(about["loop"])
     loop.run._set_history(checkpoint.history())
-    keep_best.forget_all_but(cluster.on_leader(lambda: list(map(runs.step_of, runs.checkpoints(folder, "best")))))
+    keep_best.forget_all_but(
+        cluster.on_leader(lambda: list(map(runs.step_of, runs.checkpoints(folder, "best"))))
+    )
     if loop.run.status == "running":
         _restore_position(loop, about, folders.record.identity)
 
@@ -110,8 +114,12 @@ def _changes(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
     ]
     # Another release of optax may name the same parts differently.
     if there["optax"] == here["optax"] and there["optimizer"] != here["optimizer"]:
-        was, now = ([p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there)))
-        found.append(f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}")
+        was, now = (
+            [p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there))
+        )
+        found.append(
+            f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}"
+        )
     return found
 
 
@@ -128,7 +136,10 @@ def _restore_arrays(loop: Loop, checkpoint: format.Checkpoint, changes: list[str
     paths = [stored_path(path) for path in engine.graph.paths]
     saved = {path: kind for path, kind in checkpoint.types.items() if path[0] != "totals"}
     ours = dict(zip(paths, map(type_of, engine.state), strict=True))
-    _refuse(checkpoint.folder.parent, changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)}))
+    _refuse(
+        checkpoint.folder.parent,
+        changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)}),
+    )
 
     shardings = [array.sharding for array in engine.state]
     wanted = {path: None if s.is_fully_replicated else s for path, s in zip(paths, shardings, strict=True)}
@@ -153,9 +164,13 @@ def _restore_position(loop: Loop, about: dict[str, Any], here: dict[str, Any]) -
         )
     if there["shares"] != here["shares"]:
         feed.cursor = Cursor(feed.cursor.epoch)
-        _warn(f"The data is shared out between the processes in another way, so epoch {feed.cursor.epoch} starts over.")
+        _warn(
+            f"The data is shared out between the processes in another way, so epoch {feed.cursor.epoch} starts over."
+        )
         return
-    feed.cursor = feed.cursor._replace(state=about["loaders"][jax.process_index() if here["shares"] > 1 else 0])
+    feed.cursor = feed.cursor._replace(
+        state=about["loaders"][jax.process_index() if here["shares"] > 1 else 0]
+    )
     if feed.source.replays:
         _warn(
             f"train_ds cannot seek, so {feed.cursor.batches:,} batches of epoch {feed.cursor.epoch} are read again and "
@@ -175,7 +190,9 @@ def _reopen_finished(loop: Loop, folders: Folders, folder: Path, keep_best: Keep
     if earlier.best and earlier.best.path:
         fill(run._model, earlier.best.path)
         loop.engine.reread()
-        _warn(f"The run {text.place(folder)} has ended and kept no last state, so the model gets its best one.")
+        _warn(
+            f"The run {text.place(folder)} has ended and kept no last state, so the model gets its best one."
+        )
 
 
 def _warn(message: str) -> None:

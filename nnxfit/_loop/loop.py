@@ -38,7 +38,9 @@ class Snapshot(NamedTuple):
 
 
 class Loop:
-    def __init__(self, run: Run, engine: Engine, feed: Feed, watch: Stopwatch, until: Period, rows_every: Period) -> None:
+    def __init__(
+        self, run: Run, engine: Engine, feed: Feed, watch: Stopwatch, until: Period, rows_every: Period
+    ) -> None:
         self.run, self.engine, self.feed, self.until = run, engine, feed, until
         self.actions: list[Action] = []
         self.reporters: list[Reporter] = []
@@ -85,7 +87,9 @@ class Loop:
                 progress = self.progress(np.arange(count), size)
                 self.engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
         ends_epoch = feed.consume(count)
-        run._done = Progress(done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds)
+        run._done = Progress(
+            done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds
+        )
 
     def _wait(self, before: Progress) -> Boundary:
         totals, ledger = self._settle(), self.engine.runner.ledger
@@ -182,7 +186,9 @@ class Loop:
         if unit == "epochs":
             batches = self.feed.cursor.batches
             # A stream that has no length is taken to be as long as its earlier epochs.
-            length = self.feed.source.steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
+            length = (
+                self.feed.source.steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
+            )
             return np.minimum((done.epochs + np.minimum((batches + ahead) / length, 1)) / amount, 1)
         per_step = {"steps": 1, "samples": batch_size, "seconds": 0}[unit]
         return np.minimum((getattr(done, unit) + ahead * per_step) / amount, 1)
@@ -199,7 +205,8 @@ class Loop:
             "cursor": self.feed.cursor,
             "looped": self.engine.runner.looped,
             "actions": {action.key: action.state() for action in self.actions},
-            "unfinished": unfinished and [unfinished.before, {k: np.asarray(v).tolist() for k, v in unfinished.train.items()}],
+            "unfinished": unfinished
+            and [unfinished.before, {k: np.asarray(v).tolist() for k, v in unfinished.train.items()}],
         }
         totals = self.engine.totals if unfinished else self._settle()
         return Snapshot(self.engine.graph, self.engine.state, totals, host)
@@ -224,4 +231,9 @@ def is_over(status: str | None, earlier_until: str, done: Progress, until: Perio
     return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
 
 
-_ACTIVITIES = {Stage.EVALUATE: "scoring", Stage.CALLBACK: "callbacks", Stage.EARLY_STOP: "other", Stage.SAVE: "saving"}
+_ACTIVITIES = {
+    Stage.EVALUATE: "scoring",
+    Stage.CALLBACK: "callbacks",
+    Stage.EARLY_STOP: "other",
+    Stage.SAVE: "saving",
+}

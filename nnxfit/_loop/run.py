@@ -24,6 +24,7 @@ class BestModel:
     step: int
     epoch: int
     path: Path | None
+    mode: str | None
 
 
 class Run:
@@ -93,7 +94,11 @@ class Run:
         if self._row is None:
             raise RuntimeError("run.log works inside a callback, while the run is going.")
         for name, value in {**(values or {}), **named}.items():
-            if not isinstance(name, str) or name in ("step", "epoch") or not 0 < len(name) <= _MAX_METRIC_NAME:
+            if (
+                not isinstance(name, str)
+                or name in ("step", "epoch")
+                or not 0 < len(name) <= _MAX_METRIC_NAME
+            ):
                 raise ValueError(
                     f"A logged name must be a string of 1 to {_MAX_METRIC_NAME} characters, other than 'step' and "
                     f"'epoch', got {checks.brief(name)}."

@@ -26,7 +26,9 @@ class Console(Reporter):
         sets: the names of the data sets whose rows get a line.
     """
 
-    def __init__(self, facts: dict[str, str], epochs: int | None, progress: Callable[[], Any], sets: list[str]) -> None:
+    def __init__(
+        self, facts: dict[str, str], epochs: int | None, progress: Callable[[], Any], sets: list[str]
+    ) -> None:
         self._facts, self._epochs, self._progress, self._sets = facts, epochs, progress, sets
         self._bar: Any = None
         self._started = False
@@ -45,7 +47,9 @@ class Console(Reporter):
 
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
             done = float(self._progress())
-            self._bar = tqdm(total=1.0, initial=done, bar_format=layout, file=sys.stdout, leave=False, dynamic_ncols=True)
+            self._bar = tqdm(
+                total=1.0, initial=done, bar_format=layout, file=sys.stdout, leave=False, dynamic_ncols=True
+            )
 
     def progress(self, run: Run, step: int, recent: dict[str, float]) -> None:
         if self._bar is not None:
@@ -54,14 +58,20 @@ class Console(Reporter):
             self._say(f"{self._epoch(run)}  step {step:,}  {self._progress():.0%}  {self._pace(run, recent)}")
 
     def row(self, run: Run, row: Row, images: dict[str, np.ndarray]) -> None:
-        shown = {k: v for k, v in row.items() if k.partition("/")[0] in self._sets and not isinstance(v, list)}
+        shown = {
+            k: v for k, v in row.items() if k.partition("/")[0] in self._sets and not isinstance(v, list)
+        }
         if not shown:
             return
-        values = "  ".join(f"{printable(k)} {number(v)}" for k, v in shown.items() if "learning_rate" not in k)
+        values = "  ".join(
+            f"{printable(k)} {number(v)}" for k, v in shown.items() if "learning_rate" not in k
+        )
         best = run._best is not None and run._best.step == run.step and run._best.value is not None
         self._say(f"{self._epoch(run)}  step {run.step:,}  {values}{'  * best' * best}")
         if self._bar is not None:
-            self._redraw(run, {k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")})
+            self._redraw(
+                run, {k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")}
+            )
 
     def close(self, run: Run) -> None:
         if self._bar is not None:
@@ -74,7 +84,9 @@ class Console(Reporter):
         lines = [f"{ending} at step {run.step:,} (epoch {run.epoch}) after {duration(total)}"]
         if best := run._best:
             what = "final model" if best.value is None else f"{printable(best.metric)} {number(best.value)}"
-            lines.append(f"{'kept' if best.value is None else 'best':<12}{what} at step {best.step:,} (epoch {best.epoch})")
+            lines.append(
+                f"{'kept' if best.value is None else 'best':<12}{what} at step {best.step:,} (epoch {best.epoch})"
+            )
             if best.path:
                 lines.append(f"{'':<12}{place(best.path)}")
         spent = sorted(run.timing.items(), key=lambda item: -item[1])
@@ -96,7 +108,11 @@ class Console(Reporter):
         self._bar.update(max(float(self._progress()) - self._bar.n, 0))
 
     def _epoch(self, run: Run) -> str:
-        return f"epoch {run.epoch:>{len(str(self._epochs))}}/{self._epochs}" if self._epochs else f"epoch {run.epoch}"
+        return (
+            f"epoch {run.epoch:>{len(str(self._epochs))}}/{self._epochs}"
+            if self._epochs
+            else f"epoch {run.epoch}"
+        )
 
     def _pace(self, run: Run, recent: dict[str, float]) -> str:
         now = time.monotonic()
@@ -104,7 +120,9 @@ class Console(Reporter):
             self._rate = (run._done.samples - self._mark.samples) / max(now - self._marked_at, 1e-9)
             self._mark, self._marked_at = run._done, now
         rates = [f"lr {value:.2e}" for name, value in recent.items() if name.startswith("learning_rate")]
-        metrics = [f"{printable(k)} {number(v)}" for k, v in recent.items() if not k.startswith("learning_rate")]
+        metrics = [
+            f"{printable(k)} {number(v)}" for k, v in recent.items() if not k.startswith("learning_rate")
+        ]
         return ", ".join([*metrics[:_METRICS_IN_THE_BAR], *rates, f"{self._rate:,.0f} ex/s"])
 
     def _say(self, text: str) -> None:

@@ -97,7 +97,11 @@ def _is_classifier(model: Any, batch: Any) -> bool:
     try:
         inputs, labels = inputs_and_labels(batch)
         logits = jax.eval_shape(lambda x: nnx.clone(model)(x), inputs).shape
-    except (TypeError, ValueError, AttributeError):  # the batch has no labels, or the model is called otherwise
+    except (
+        TypeError,
+        ValueError,
+        AttributeError,
+    ):  # the batch has no labels, or the model is called otherwise
         return False
     form = classes.label_form(logits, labels.shape) if 0 < len(logits) <= 2 else None
     return form is not None and classes.label_problem(logits, labels, form) is None

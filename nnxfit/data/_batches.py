@@ -16,7 +16,7 @@ DEFAULT_BATCH_SIZE = 128
 def is_whole_set(data: Any) -> bool:
     """Whether `data` is arrays with a row for each example, and not a sequence of items."""
     if isinstance(data, tuple):
-        return any(map(is_array, data))
+        return any(map(is_array, data)) or len(data) == 1  # a tuple of batches has no array of its own
     return isinstance(data, Mapping) or is_array(data)
 
 

@@ -56,7 +56,7 @@ class Source:
     @cached_property
     def specs(self) -> list[BatchSpec]:
         """The shapes of batch that are known to come, the usual one first."""
-        spec = spec_of(self.first)
+        spec = self._spec_of(self.first)
         if self.shares == 1:
             return [spec]
         sizes = tuple(cluster.gather(spec.size))
@@ -84,11 +84,14 @@ class Source:
             leaves, treedef = jax.tree.flatten(batch)
             signature = (treedef, *[(leaf.shape, leaf.dtype) for leaf in leaves])
             if (spec := specs.get(signature)) is None:
-                if self._convert is labelled:
-                    common_length(batch)
-                spec = specs[signature] = spec_of(batch)
+                spec = specs[signature] = self._spec_of(batch)
             if spec.size:
                 yield Item(leaves, spec, state)
+
+    def _spec_of(self, batch: Any) -> BatchSpec:
+        if self._convert is labelled:
+            common_length(batch)
+        return spec_of(batch)
 
     def _find_shares(self, sample: Callable[[], Any]) -> None:
         """Tells whether the processes hold the same data, to be split, or a share each."""
@@ -116,10 +119,14 @@ class _Indexed(Source):
         self._data, self.arrays, self._batch_size = batches, batches._arrays, batches.batch_size
         self.endless = batches._size >= sys.maxsize  # how grain says it
         if self.endless:
-            raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
+            raise ValueError(
+                f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch()."
+            )
         # Examples may be augmented at random as they are read, so only arrays are compared by content.
         spread = np.linspace(0, batches._size - 1, 16).astype(int) if self.arrays is not None else None
-        self._find_shares(lambda: (np.array(batches._size), None if spread is None else batches._take(spread)))
+        self._find_shares(
+            lambda: (np.array(batches._size), None if spread is None else batches._take(spread))
+        )
         batches.batch_size = self._local_size(batches.batch_size)
         self.steps = max(cluster.gather(len(batches)))
         self._examples = sum(cluster.gather(batches._size)) if self.shares > 1 else batches._size
@@ -156,7 +163,9 @@ class _Indexed(Source):
             count = min(slots, full - at) or 1
             indices = order[at * size : (at + count) * size].reshape(count, spec.size)
             at += count
-            yield Block(spec, count, self._reader(indices, slots, spec), [None] * count, at == len(self._data))
+            yield Block(
+                spec, count, self._reader(indices, slots, spec), [None] * count, at == len(self._data)
+            )
 
     def _reader(self, indices: np.ndarray, slots: int, spec: BatchSpec) -> Callable[[int, int], list[Any]]:
         """Reads only the rows asked for, so that each process reads its own part of a batch."""
@@ -253,7 +262,13 @@ class _Stream(Source):
 
 
 def open_source(
-    data: Any, name: str, batch_size: int | None, convert: Convert = to_numpy, seed: int | None = None, *, whole: bool = False
+    data: Any,
+    name: str,
+    batch_size: int | None,
+    convert: Convert = to_numpy,
+    seed: int | None = None,
+    *,
+    whole: bool = False,
 ) -> Source:
     """The source for any supported form of data.
 
@@ -263,6 +278,8 @@ def open_source(
         batch_size = checks.whole("batch_size", batch_size)
     if convert is labelled and isinstance(data, list) and len(data) == 2 and all(map(is_array, data)):
         data = tuple(data)
+    if convert is labelled and isinstance(data, tuple) and len(data) == 1 and not is_array(data[0]):
+        data = list(data)
     if isinstance(data, str | bytes):
         raise TypeError(f"{name} must be data, got the text {data!r:.60}. Read it with nnxfit.data.load.")
     if isinstance(data, list | tuple | dict) and len(data) == 0:

@@ -27,7 +27,7 @@ class MLP(nnx.Module):
         self.dropout = nnx.Dropout(dropout, rngs=rngs if checks.decay("dropout", dropout) else None)
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x = as_float(inputs).reshape(len(inputs), -1)
+        x = as_float(inputs).reshape(inputs.shape[0], -1)
         *hidden, last = self.layers
         for layer in hidden:
             x = self.dropout(nnx.relu(layer(x)))
@@ -59,9 +59,13 @@ class ConvNet(nnx.Module):
     ) -> None:
         if pooling not in ("max", "mean"):
             raise ValueError(f"pooling must be 'max' or 'mean', got {pooling!r}.")
-        widths = [checks.whole("filters", filters) << scale for scale in range(checks.whole("scales", scales))]
+        widths = [
+            checks.whole("filters", filters) << scale for scale in range(checks.whole("scales", scales))
+        ]
         pairs = itertools.pairwise([channels, *widths])
-        self.scales = nnx.List([nnx.Sequential(ConvBlock(a, b, rngs), ConvBlock(b, b, rngs)) for a, b in pairs])
+        self.scales = nnx.List(
+            [nnx.Sequential(ConvBlock(a, b, rngs), ConvBlock(b, b, rngs)) for a, b in pairs]
+        )
         self.head = nnx.Linear(widths[-1], classes, rngs=rngs)
         self.pooling = pooling
 

@@ -31,7 +31,9 @@ class PreconditionState(NamedTuple):
     estimate: Any
 
 
-def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
+def precondition(
+    preconditioner: Preconditioner, *, sample_every: int = 1
+) -> optax.GradientTransformationExtraArgs:
     """Preconditions each update with the present estimate, and then takes in a sample of the Fisher.
 
     It goes first in an `optax.chain`, before momentum and the learning rate.
@@ -48,7 +50,12 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
         return PreconditionState(jnp.zeros((), jnp.int32), preconditioner.init(params))
 
     def update(
-        updates: Any, state: PreconditionState, params: Any = None, *, fisher_sample: Callable[[], Any], **_: Any
+        updates: Any,
+        state: PreconditionState,
+        params: Any = None,
+        *,
+        fisher_sample: Callable[[], Any],
+        **_: Any,
     ) -> tuple[Any, PreconditionState]:
         def consume(estimate: Any) -> Any:
             return preconditioner.consume(fisher_sample(), estimate)

@@ -1,3 +1,0 @@
-from contextlib import contextmanager
-@contextmanager
-def keeping_freed_memory(x): yield

@@ -1,0 +1,136 @@
+"""Doing each run of a sweep exactly once."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nnxfit._base import checks, cluster, files, text
+from nnxfit._base.files import PathLike, local_path
+from nnxfit._checkpoint import format, runs
+from nnxfit._fit.fit import fit
+from nnxfit._fit.reopen import load_run
+from nnxfit._loop.run import Run
+from nnxfit._sweep.settings import expand
+from nnxfit._sweep.table import Sweep, outcome
+
+Build = Callable[[dict[str, Any]], Any]
+
+_ENDED = ("finished", "stopped", "diverged")
+_SET_BY_THE_SWEEP = ("model", "log_name", "hparams", "seed", "resume")
+_MUST_STAY = ("num_epochs", "until", "batch_size", "eval_freq", "best")
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+def sweep(
+    build: Build,
+    settings: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    train_ds: Any = None,
+    test_ds: Any = None,
+    *,
+    seeds: Iterable[int] | None = None,
+    name: str = "sweep",
+    ckpt_dir: PathLike = "checkpoints",
+    log_dir: PathLike | None = "logs",
+    wait: bool = True,
+    progress: bool = True,
+    **fit_arguments: Any,
+) -> Sweep:
+    """Trains a model for each setting and seed, and ranks the settings.
+
+    Each run is an ordinary call of `fit`. Called again, the sweep skips the runs that have ended and resumes
+    a broken one. Processes that make the same call on a shared disk divide the runs between them.
+
+    Args:
+        build: `build(hparams)` returns `(model, optimizer)`, or a dict of arguments for `fit` that includes
+            "model". `hparams` is one setting, with its "seed".
+        settings: a grid, such as `{"lr": [1e-3, 1e-2]}`, or a list of dicts.
+        seeds: each setting runs once for each. None means 0, or the settings' own "seed".
+        name: the runs lie under `<ckpt_dir>/<name>` and `<log_dir>/<name>`.
+        wait: whether to wait for runs that other processes hold, so that the table is whole.
+        progress: whether to print a line for each run.
+        **fit_arguments: go to every call of `fit`.
+    """
+    checks.function("build", build, "build(hparams) that returns (model, optimizer)")
+    if cluster.several():
+        raise ValueError("A sweep's processes work apart. Start them without jax.distributed.initialize().")
+    if taken := [key for key in _SET_BY_THE_SWEEP if key in fit_arguments]:
+        raise TypeError(
+            f"sweep sets {', '.join(taken)} for each run. Use name=, seeds= and the settings instead."
+        )
+    planned = expand(settings, seeds)
+    root = local_path("ckpt_dir", ckpt_dir) / runs.check_name("name", name)
+    shared = {"train_ds": train_ds, "test_ds": test_ds, "ckpt_dir": root, "progress": False, **fit_arguments}
+    shared["log_dir"] = None if log_dir is None else local_path("log_dir", log_dir) / name
+    _require_same_arguments(root, fit_arguments)
+
+    ended: dict[str, Run] = {}
+    while True:
+        for log_name in [each for each in planned if each not in ended]:
+            if (claim := runs.try_lock(root / f".{log_name}.lock")) is None:
+                continue
+            try:
+                ended[log_name] = _see_through(build, planned[log_name], log_name, shared)
+            finally:
+                claim.release()
+            if progress:
+                about = ", ".join(f"{key}={value}" for key, value in planned[log_name].items())
+                print(
+                    text.printable(f"[{len(ended)}/{len(planned)}] {about}: {outcome(ended[log_name])}"),
+                    flush=True,
+                )
+        if len(ended) == len(planned) or not wait:
+            return Sweep([(hparams, ended.get(log_name)) for log_name, hparams in planned.items()])
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def fit_arguments_from(built: Any) -> dict[str, Any]:
+    if isinstance(built, tuple) and len(built) == 2:
+        return {"model": built[0], "optimizer": built[1]}
+    if isinstance(built, dict) and "model" in built:
+        return built
+    raise TypeError(
+        f"build must return (model, optimizer), or a dict of fit's arguments with 'model', got {checks.brief(built)}."
+    )
+
+
+def _see_through(build: Build, hparams: dict[str, Any], log_name: str, shared: dict[str, Any]) -> Run:
+    """The ended run of this name, which is done or resumed first if need be."""
+    root = shared["ckpt_dir"]
+    earlier = _newest(root, log_name)
+    if earlier and earlier.status in _ENDED:
+        return earlier
+    resume = bool(earlier and earlier.ckpt_dir and runs.checkpoints(earlier.ckpt_dir, "resume", "step"))
+    arguments = shared | fit_arguments_from(build(dict(hparams)))
+    with suppress(FloatingPointError):  # the run's record says that it diverged
+        fit(
+            **arguments
+            | {"log_name": log_name, "hparams": hparams, "seed": hparams["seed"], "resume": resume}
+        )
+    run = _newest(root, log_name)
+    if run is None or run.status not in _ENDED:
+        raise RuntimeError(f"The run {log_name} was cut short. Call the sweep again to go on.")
+    return run
+
+
+def _newest(root: Path, log_name: str) -> Run | None:
+    folders = runs.newest_first(root, log_name)
+    return load_run(folders[0]) if folders and (folders[0] / runs.RECORD).is_file() else None
+
+
+def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
+    """Keeps runs of another length or batch size from passing as done."""
+    ours = {key: repr(fit_arguments[key]) for key in _MUST_STAY if key in fit_arguments}
+    root.mkdir(parents=True, exist_ok=True)
+    path = root / "sweep.json"
+    if not path.exists() or not runs.newest_first(root):
+        files.write_atomically(path, json.dumps({"format": format.VERSION, "arguments": ours}))
+    content = files.read_json(path)
+    format.require_version(content, path)
+    if content.get("arguments") != ours:
+        raise ValueError(
+            f"The sweep in {text.place(root)} was run with {content.get('arguments')}, and this call has {ours}. "
+            "Pass another name=, or make these arguments settings."
+        )

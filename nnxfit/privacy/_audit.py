@@ -1,0 +1,171 @@
+"""An audit's figures, table and plot."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from nnxfit._base import checks, text
+from nnxfit._base.figures import figure
+from nnxfit._base.files import PathLike
+from nnxfit._inference import predict
+from nnxfit.data._fields import labelled
+from nnxfit.privacy._attacks import ONLINE_FIXED, confidence, membership_tests, roc, tpr_at
+
+DEFAULT_FPRS = (0.001, 0.01)
+_MODELS_FOR_OWN_VARIANCES = 64  # Carlini et al. find a fixed variance better below this
+_FALSE_POSITIVES_FOR_A_STEADY_RATE = 10
+
+
+class Audit:
+    """How well each test tells a model's training examples from the others. It prints as a table.
+
+    Attributes:
+        results: `results[test][figure]` has a value for each target. The figures are "auc" and, for each
+            false positive rate, "tpr@0.001" and so on; NaN where there are too few examples to measure it.
+        notes: what limits these figures.
+        masks: `(models, examples)`, true where a shadow model trained on an example.
+        scores: `(models, examples)`, each shadow model's log-odds of the true class.
+    """
+
+    def __init__(
+        self,
+        masks: np.ndarray,
+        scores: np.ndarray,
+        fprs: Sequence[float],
+        target: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        self.masks, self.scores, self._fprs = masks, scores, fprs
+        members = masks if target is None else target[0][None]
+        if not (members.any(axis=1) & ~members.all(axis=1)).all():
+            raise ValueError(
+                "Each audited model needs examples that it trained on, and others that it did not."
+            )
+        self._outsiders = outsiders = int((~members).sum(axis=1).min())
+        self._grid = np.geomspace(1 / outsiders, 1, 200)
+        self._curves: dict[str, list[np.ndarray]] = {}
+        figures: dict[str, dict[str, list[float]]] = {}
+        exposure = np.zeros(masks.shape[1])
+        for i, truth in enumerate(members):
+            others = np.arange(len(masks)) != i if target is None else slice(None)
+            tests = membership_tests(
+                scores[i] if target is None else target[1], masks[others], scores[others]
+            )
+            exposure += np.where(truth, tests[ONLINE_FIXED], 0)
+            for name, evidence in tests.items():
+                curve = roc(truth, evidence)
+                self._curves.setdefault(name, []).append(tpr_at(curve, self._grid))
+                found = {f"tpr@{f:g}": tpr_at(curve, f) if f * outsiders >= 1 else math.nan for f in fprs}
+                for key, value in {"auc": np.trapezoid(curve[1], curve[0]), **found}.items():
+                    figures.setdefault(name, {}).setdefault(key, []).append(float(value))
+        self.results = {
+            name: {key: np.array(v) for key, v in found.items()} for name, found in figures.items()
+        }
+        self._exposure = np.where(members.any(axis=0), exposure / np.maximum(members.sum(axis=0), 1), -np.inf)
+        self._targets = len(members)
+        self.notes = self._limits()
+
+    def most_exposed(self, count: int = 10) -> list[tuple[int, float]]:
+        """The examples that give themselves away most, as `(index, log-likelihood ratio)`.
+
+        The ratio is the online test's with fixed variance, averaged over the targets that trained on it.
+        """
+        order = np.argsort(-self._exposure, kind="stable")[: checks.whole("count", count)]
+        return [(int(i), float(self._exposure[i])) for i in order if self._exposure[i] > -np.inf]
+
+    def of(self, model: nnx.Module, data: Any, members: np.ndarray) -> "Audit":
+        """The audit of your own model against these shadows.
+
+        Args:
+            data: the arrays that the shadows' subsets were drawn from.
+            members: a boolean for each example, true where the model trained on it.
+        """
+        members, examples = np.asarray(members), self.masks.shape[1]
+        inputs, labels = labelled(data)
+        if members.dtype != bool or members.shape != labels.shape[:1] or len(members) < examples:
+            raise ValueError(
+                f"members must be a boolean mask over data, which has the shadows' {examples} examples first. Got "
+                f"{members.dtype} of shape {members.shape} for {len(labels)} examples."
+            )
+        scores = confidence(predict(model, (inputs,)), labels)
+        return Audit(self.masks, self.scores, self._fprs, (members[:examples], _finite(scores[:examples])))
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """Draws the mean ROC curves on log-log axes, saves them to `path` if given, and returns the figure."""
+        with figure(path, size=(5.2, 4.6)) as drawn:
+            (axes,) = drawn.axes
+            for name, curves in self._curves.items():
+                axes.loglog(
+                    self._grid,
+                    np.mean(curves, axis=0),
+                    label=f"{name} (AUC {self.results[name]['auc'].mean():.3f})",
+                )
+            axes.loglog(self._grid, self._grid, color="grey", linestyle=":", label="chance")
+            limits = (self._grid[0] / 1.2, 1)
+            axes.set(xlabel="false positive rate", ylabel="true positive rate", xlim=limits, ylim=limits)
+            axes.legend(frameon=False, fontsize="small", loc="lower right")
+        return drawn
+
+    def __repr__(self) -> str:
+        def cell(key: str, values: np.ndarray) -> str:
+            style = ".3f" if key == "auc" else ".2%"
+            spread = f" +- {values.std(ddof=1):{style}}" if len(values) > 1 else ""
+            return "n/a" if np.isnan(values).any() else f"{values.mean():{style}}{spread}"
+
+        header = ["test", "AUC", *(f"TPR at {100 * fpr:g}% FPR" for fpr in self._fprs)]
+        rows = [[name, *(cell(*each) for each in found.items())] for name, found in self.results.items()]
+        models, examples = self.masks.shape
+        targets = "each the target in turn (mean +- deviation)" if self._targets > 1 else "against one target"
+        exposed = ", ".join(str(index) for index, _ in self.most_exposed())
+        lines = [f"{models} shadow models on {examples:,} examples, {targets}", text.table(header, rows)]
+        return "\n".join([*lines, f"Most exposed examples: {exposed}", *self.notes])
+
+    def _limits(self) -> list[str]:
+        notes = []
+        for fpr in self._fprs:
+            needed = math.ceil(_FALSE_POSITIVES_FOR_A_STEADY_RATE / fpr)
+            if self._outsiders < needed:
+                verdict = "cannot be measured" if fpr * self._outsiders < 1 else "is noisy"
+                notes.append(
+                    f"TPR at {100 * fpr:g}% FPR {verdict}: a target has as few as {self._outsiders:,} non-members, "
+                    f"and a steady figure takes {needed:,}."
+                )
+        if len(self.masks) < _MODELS_FOR_OWN_VARIANCES:
+            notes.append(
+                f"With under {_MODELS_FOR_OWN_VARIANCES} models, per-example variances are rough: at low FPR, "
+                "go by the tests with fixed variance."
+            )
+        return notes
+
+
+def audit_scores(masks: np.ndarray, scores: np.ndarray, *, fprs: Sequence[float] = DEFAULT_FPRS) -> Audit:
+    """Audits each model in turn against all the others.
+
+    Args:
+        masks: boolean `(models, examples)`, true where a model trained on an example.
+        scores: the same shape. Each is higher where a model fits an example better, and roughly Gaussian.
+        fprs: the false positive rates at which to report the true positive rate.
+    """
+    masks, scores = np.asarray(masks), np.asarray(scores, np.float64)
+    if masks.dtype != bool or masks.ndim != 2 or scores.shape != masks.shape:
+        raise ValueError(
+            f"Expected boolean masks and scores, both shaped (models, examples), got {masks.dtype} {masks.shape} "
+            f"and {scores.shape}."
+        )
+    return Audit(masks, _finite(scores), checked_fprs(fprs))
+
+
+def checked_fprs(fprs: Sequence[float]) -> list[float]:
+    if not all(0 < fpr < 1 for fpr in fprs):
+        raise ValueError(f"fprs must lie between 0 and 1, as 0.001 does for 0.1%, got {fprs}.")
+    return list(dict.fromkeys(fprs))
+
+
+def _finite(scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise ValueError(
+            "Some scores are NaN or infinite. Compute them from logits, and leave out diverged models."
+        )
+    return scores

@@ -1,0 +1,116 @@
+"""Training shadow models, as a sweep."""
+
+import io
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnxfit._base import checks, files
+from nnxfit._checkpoint.model import load_ckpt
+from nnxfit._inference import predict
+from nnxfit._sweep.sweep import Build, fit_arguments_from, sweep
+from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_whole_set
+from nnxfit.data._fields import common_length, labelled
+from nnxfit.privacy._attacks import confidence, membership_tests
+from nnxfit.privacy._audit import DEFAULT_FPRS, Audit, audit_scores, checked_fprs
+from nnxfit.privacy._masks import membership_masks
+
+
+def train_shadows(
+    build: Build,
+    data: Any,
+    *,
+    num_models: int = 16,
+    pkeep: float = 0.5,
+    seed: int = 0,
+    first: int | None = None,
+    only: Iterable[int] | None = None,
+    hparams: Mapping[str, Any] | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    name: str = "shadows",
+    **sweep_arguments: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Trains models on the subsets of `membership_masks`, and scores each on every example.
+
+    The models are a `sweep`, so a second call does only what is left. Each run's folder keeps `mask.npy`
+    and `scores.npy`. The model that is scored is the one that the run keeps.
+
+    Args:
+        build: as for `sweep`. Its hparams include "shadow", the model's number, and a "seed" of its own.
+        data: whole arrays, as `(inputs, labels)` or a dict. Steps get `(inputs, labels)` batches.
+        first: uses only this many leading examples.
+        only: the numbers of the models to train now. None means all.
+        hparams: the recipe's settings. With other ones, the models are trained anew.
+        **sweep_arguments: go to `sweep`, and through it to `fit`.
+
+    Returns:
+        `(masks, scores)`, each `(models, examples)`, of the models that did not diverge.
+    """
+    if not is_whole_set(data):
+        raise TypeError(
+            f"data must be whole arrays, as (inputs, labels) or a dict, got {checks.brief(data)}."
+        )
+    count = None if first is None else checks.whole("first", first)
+    arrays = jax.tree.map(lambda array: array[:count], labelled(data))
+    masks = membership_masks(num_models, common_length(arrays), pkeep, seed)
+    numbers = range(len(masks)) if only is None else [checks.whole("only", number, 0) for number in only]
+    if any(number >= len(masks) for number in numbers):
+        raise ValueError(f"only must hold numbers below num_models={num_models}, got {list(numbers)}.")
+    batch_size = min(checks.whole("batch_size", batch_size), int(masks.sum(axis=1).min()) or 1)
+
+    def build_shadow(settings: dict[str, Any]) -> dict[str, Any]:
+        subset = jax.tree.map(lambda array: array[masks[settings["shadow"]]], arrays)
+        # Subsets differ in size, so a short last batch would be compiled anew for each model.
+        return fit_arguments_from(build(settings)) | {
+            "train_ds": Batches(subset, batch_size, drop_remainder=True)
+        }
+
+    digest = 0
+    for array in (masks, *jax.tree.leaves(arrays)):
+        digest = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, digest)
+    common = {**(hparams or {}), "batch_size": batch_size, "subsets": f"{digest:08x}"}
+    settings = [
+        common | {"shadow": number, "seed": (seed * len(masks) + number) % 2**32} for number in numbers
+    ]
+    kept, scores = [], []
+    for each, run in sweep(build_shadow, settings, name=name, **sweep_arguments).runs:
+        if run.status == "diverged" or run.best is None or run.ckpt_dir is None:
+            warnings.warn(f"Shadow model {each['shadow']} diverged, and is left out.", stacklevel=2)
+            continue
+        if not (path := run.ckpt_dir / "scores.npy").exists():
+            model = load_ckpt(fit_arguments_from(build(dict(each)))["model"], run.best.path)
+            _save(run.ckpt_dir / "mask.npy", masks[each["shadow"]])
+            _save(path, confidence(predict(model, arrays[:1]), arrays[1]))
+        kept.append(each["shadow"])
+        scores.append(np.load(path, allow_pickle=False))
+    return masks[kept], np.reshape(scores, (len(kept), masks.shape[1]))
+
+
+def audit(
+    build: Build,
+    data: Any,
+    *,
+    num_models: int = 16,
+    pkeep: float = 0.5,
+    fprs: Sequence[float] = DEFAULT_FPRS,
+    **shadow_arguments: Any,
+) -> Audit:
+    """Trains shadow models with `train_shadows`, and audits each against the others with `audit_scores`."""
+    checked_fprs(fprs)
+    trial = membership_masks(num_models, 64, pkeep)
+    membership_tests(
+        np.zeros(64), trial[1:], np.zeros(trial[1:].shape)
+    )  # too few models: say so before training
+    return audit_scores(
+        *train_shadows(build, data, num_models=num_models, pkeep=pkeep, **shadow_arguments), fprs=fprs
+    )
+
+
+def _save(path: Any, array: np.ndarray) -> None:
+    content = io.BytesIO()
+    np.save(content, array)
+    files.write_atomically(path, content.getvalue())
