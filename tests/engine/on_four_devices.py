@@ -1,0 +1,208 @@
+"""Run by test_devices.py, in a process that has four simulated devices."""
+
+import functools
+import gc
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import (
+    ConvNet,
+    Crash,
+    Net,
+    assert_same,
+    bare_fit,
+    blobs,
+    crash_at,
+    initializer,
+    numpy_scores,
+    objective,
+    quiet_fit,
+    weights,
+)
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import nnxfit
+from nnxfit import Best, Callback, fsdp, gradient_step, load_ckpt, metrics, optim
+from nnxfit._engine import cache
+
+DATA, TEST = blobs(51), blobs(37, seed=1)  # the last batches have 3 and 5 rows
+ONE = Mesh(np.array(jax.devices()[:1]), ("data",))
+pytestmark = pytest.mark.filterwarnings("ignore:The run's JAX version")
+
+
+def eval_step(model, batch):
+    logits = model(batch[0])
+    return {
+        "loss": nnxfit.loss_fn(logits, batch[1])[0],
+        "f1": metrics.macro_f1(logits, batch[1]),
+        "rows": metrics.summed(float, len(logits)),
+    }
+
+
+def train(model, fit=bare_fit, tx=None, **changes):
+    arguments = {"num_epochs": 2, "batch_size": 16, "eval_step": eval_step}
+    return fit(model, DATA, TEST, tx or optax.sgd(0.1, 0.9), **arguments | changes)
+
+
+def wide():
+    return Net(stateful=True, width=512)
+
+
+@functools.cache
+def on_one_device(make, **changes):
+    return train(make(), mesh=ONE, **changes)
+
+
+def assert_close(run, expected):
+    assert_same((run.model, run.optimizer), (expected.model, expected.optimizer), 1e-4)
+    assert run.history == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected.history]
+    assert run.metrics["test/rows"] == 37
+
+
+def share_on_first_device(node):
+    arrays = jax.tree.leaves(nnx.state(node, nnx.Not(nnx.RngState)))
+    return sum(a.addressable_shards[0].data.nbytes for a in arrays) / sum(a.nbytes for a in arrays)
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (wide, {}),
+        (ConvNet, {}),
+        (wide, {"batch_size": 9}),
+        (Net, {"batch_size": 3}),
+        (wide, {"steps_per_call": 1}),
+    ],
+)
+def test_four_devices_equal_one(make, changes):
+    run = train(make(), **changes)
+    assert_close(run, on_one_device(make, **changes))
+    assert run.model(jax.device_put(TEST[0], jax.devices()[3])).shape == (
+        37,
+        3,
+    )  # it comes back as it went in
+
+
+def test_fsdp_equals_one_device_and_each_holds_a_quarter():
+    shares = []
+    look = Callback(lambda run: shares.append(share_on_first_device((run.model, run.optimizer))), every=1)
+    run = train(fsdp(wide(), min_size=8), callbacks=[look])
+    assert_close(run, on_one_device(wide))
+    assert len(shares) == 2 and max(shares) < 0.35  # BatchNorm's statistics stay whole
+    model = fsdp(Net(512, width=512))
+    run = train(model, tx=optax.adam(0.01), num_epochs=1)
+    assert 0.25 < share_on_first_device(model) < 0.26 and 0.25 < share_on_first_device(run.optimizer) < 0.26
+
+
+def test_an_optimizer_built_before_fsdp_is_sharded_too():
+    model = Net(512, width=512)
+    optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+    train(fsdp(model), tx=optimizer, num_epochs=1)
+    assert share_on_first_device(optimizer) < 0.26
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_an_ambient_mesh_and_declared_sharding(kind):
+    expected = on_one_device(Net)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind))):
+        model = Net()
+        model.hidden = nnx.Linear(
+            6, 8, kernel_init=nnx.with_partitioning(initializer(0), (None, "model")), rngs=nnx.Rngs(0)
+        )
+        run = train(model, quiet_fit)
+        assert model.hidden.kernel[...].sharding.spec == PartitionSpec(None, "model")
+        assert run.optimizer.opt_state[0].trace["hidden"]["kernel"][...].sharding.spec == PartitionSpec(
+            None, "model"
+        )
+        assert model(TEST[0]).shape == (37, 3)
+        assert nnxfit.evaluate(load_ckpt(model), TEST)["loss"] == pytest.approx(run.best.value)
+    assert run.history == [pytest.approx(row, rel=1e-4) for row in expected.history]
+
+
+def test_a_mesh_without_a_data_axis():
+    with pytest.raises(ValueError, match="axis named 'data'"):
+        train(Net(), mesh=jax.make_mesh((4,), ("batch",)))
+
+
+def test_evaluate_predict_and_export():
+    for model in (Net(), fsdp(Net(), min_size=1)):
+        np.testing.assert_allclose(nnxfit.predict(model, TEST[0], batch_size=6), Net()(TEST[0]), atol=1e-6)
+        assert nnxfit.evaluate(model, TEST, batch_size=6) == pytest.approx(
+            numpy_scores(Net()(TEST[0]), TEST[1])
+        )
+        nnxfit.export(model, "model.jax", TEST[0])
+
+
+@pytest.mark.parametrize(("first", "second"), [("fsdp", "one"), ("one", "four"), ("four", "fsdp")])
+def test_a_run_resumes_on_another_layout(first, second):
+    def attempt(layout, *callbacks):
+        model = fsdp(wide()) if layout == "fsdp" else wide()
+        return train(
+            model, quiet_fit, mesh=ONE if layout == "one" else None, resume=True, callbacks=callbacks
+        )
+
+    with pytest.raises(Crash):
+        attempt(first, crash_at(6))
+    assert_close(attempt(second), on_one_device(wide))
+
+
+def test_a_sharded_load_puts_a_part_on_each_device():
+    def make():
+        return Net(512, width=512)
+
+    nnxfit.save_ckpt(make(), "one")
+    model = load_ckpt(fsdp(nnx.eval_shape(make)), "one")
+    gc.collect()
+    whole = [a for a in jax.live_arrays() if a.shape == (512, 512) and a.sharding.is_fully_replicated]
+    assert (
+        not [a for a in whole if np.array_equal(a, model.head.kernel[...])]
+        and share_on_first_device(model) < 0.26
+    )
+    assert_same(model, make())
+
+
+def test_a_data_parallel_step_only_sums_gradients_statistics_and_metrics():
+    cache._programs.clear()
+    model = Net(stateful=True, width=64)
+    bare_fit(model, blobs(1024), None, optax.adam(0.01), num_epochs=1, batch_size=512)
+    (program,) = (future.result().as_text() for future in cache._programs.values())
+    assert not re.search(r" (all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\(", program)
+    results = " ".join(re.findall(r"= (.*?) all-reduce(?:-start)?\(", program))
+    moved = sum(
+        np.prod([int(n) for n in shape.split(",") if n]) for shape in re.findall(r"\w+\[([\d,]*)\]", results)
+    )
+    parameters = sum(array.size for array in weights(model, nnx.Param).values())
+    assert parameters <= moved <= parameters + 4 * 64 + 4  # two moments forward, two sums back, and the loss
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"train_step": gradient_step(objective, microbatches=3)},
+        {"train_step": gradient_step(objective, compute_dtype=jnp.bfloat16), "num_epochs": 1},
+        {"tx": optax.chain(optax.sgd(0.1), optim.constrain(optim.max_spectral_norm(1)), optim.ema(0.9))},
+        {"tx": optax.contrib.schedule_free_sgd(0.1)},
+        {"tx": optax.chain(optim.precondition(optim.kronecker_fisher(damping=0.1)), optax.sgd(0.05))},
+    ],
+    ids=["microbatches", "bfloat16", "constraint and average", "schedule-free", "natural gradient"],
+)
+def test_features_on_a_sharded_model_with_a_resume(feature):
+    with pytest.raises(Crash):
+        train(
+            fsdp(Net(), min_size=1),
+            quiet_fit,
+            resume=True,
+            best=Best("loss"),
+            callbacks=[crash_at(3)],
+            **feature,
+        )
+    run = train(fsdp(Net(), min_size=1), quiet_fit, resume=True, best=Best("loss"), **feature)
+    assert_close(run, train(Net(), mesh=ONE, **feature))
+    assert run.model.hidden.kernel[...].sharding == NamedSharding(
+        run.model.hidden.kernel[...].sharding.mesh, PartitionSpec(None, "data")
+    )

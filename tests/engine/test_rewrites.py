@@ -1,0 +1,95 @@
+"""What the engine does to a traced program changes none of its results."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import Net, assert_same, bare_fit, blobs, compilations, in_batches, plain_loop
+
+import nnxfit
+from nnxfit._base import jaxprs
+from nnxfit._engine import cpu
+
+
+def both_gradients(fn, *arrays, one_device=True):
+    """XLA's own, and the rewritten ones from inside a loop."""
+    gradient = jax.grad(lambda *xs: jnp.sin(fn(*xs)).sum(), range(len(arrays)))
+
+    def looped(*xs):
+        return jax.lax.map(lambda x: gradient(*x), [x[None] for x in xs])
+
+    rewritten = jaxprs.rewritten(looped, functools.partial(cpu.faster_form, one_device=one_device))
+    assert str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
+    return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_convolution_gradients(seed, monkeypatch):
+    monkeypatch.setattr(cpu, "_PATCH_BYTES", 6000)  # several parts, the last one short
+    random, rank, groups = np.random.default_rng(seed), 1 + seed % 2 + (seed == 15), 1 + (seed % 5 == 4)
+
+    def draw(low, high):
+        return tuple(random.integers(low, high, rank).tolist())
+
+    settings = {
+        "window_strides": draw(1, 3),
+        "padding": list(zip(draw(-1, 3), draw(0, 3), strict=True)),
+        "rhs_dilation": draw(1, 3),
+    }
+    settings |= {"lhs_dilation": draw(2, 3) if seed % 7 == 6 else None, "feature_group_count": groups}
+    image = random.standard_normal((7, 2 * groups, *draw(9, 13))).astype(np.float32)
+    kernel = random.standard_normal((4, 2, *draw(1, 4))).astype(np.float32) / 4
+    convolve = functools.partial(jax.lax.conv_general_dilated, **settings)
+    for expected, found in zip(*both_gradients(convolve, image, kernel, one_device=seed != 3), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((2, 6, 6, 3), (2, 2)), ((2, 7, 5, 1), (2, 2)), ((2, 9, 4, 2), (3, 1)), ((3, 9, 2), (4,))],
+)
+def test_max_pool_gradients_with_ties(shape, window):
+    image = np.random.default_rng(0).integers(3, size=shape).astype(np.float32)
+    np.testing.assert_array_equal(*both_gradients(lambda x: nnx.max_pool(x, window, window), image))
+
+
+def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results():
+    batches = in_batches(blobs(48))
+
+    def build(rate, decay, dropout, epochs):
+        model = Net(stateful=True, width=13)
+        model.dropout.rate = dropout
+        return model, optax.adamw(
+            nnxfit.lr_schedule(rate, 3, epochs, epochs / 3), b1=1 - rate, weight_decay=decay
+        )
+
+    for i, settings in enumerate([(0.1, 0.1, 0.1, 3), (0.02, 0.9, 0.5, 7), (0.3, 1e-3, 0.25, 5)]):
+        (model, tx), (plain, _) = build(*settings), build(*settings)
+        with compilations() as compiled:
+            bare_fit(model, batches, None, tx, num_epochs=2)
+        assert compiled.count("jit(nnxfit_steps)") == (i == 0)
+        plain_loop(plain, tx, batches * 2)
+        assert_same(model, plain, 2e-4)
+
+
+def test_programs_that_differ_deep_inside_are_not_shared():
+    x = np.ones((2, 3), np.float32)
+    variants = [
+        lambda k: lambda x: jax.lax.scan(lambda c, _: (c * k, None), x, length=1)[0],
+        lambda k: jax.jit(lambda x: x * np.full(3, k, np.float32)),
+        lambda k: lambda x: x * jnp.full(3, k),
+        lambda k: (
+            lambda x: jax.pure_callback(
+                lambda v: v * np.float32(k), jax.ShapeDtypeStruct(x.shape, x.dtype), x
+            )
+        ),
+    ]
+    for variant in variants:
+        for k in (2.0, 3.0):
+            model = nnx.Sequential(variant(k))
+            assert nnxfit.evaluate(model, x, lambda m, batch: m(batch).mean()) == {"accuracy": k}
+            np.testing.assert_array_equal(nnxfit.predict(model, x), k * x)

@@ -1,0 +1,127 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+from helpers import Net, assert_same, blobs, compilations, environment, python, quiet_fit
+
+import nnxfit
+from nnxfit import Best, Callback, Checkpoint, Period, load_ckpt, sweep
+
+DATA, TEST = blobs(48), blobs(32, seed=1)
+ARGUMENTS = {"num_epochs": 4, "batch_size": 16, "best": Best("loss")}
+
+
+def build(hparams):
+    with open("built", "a") as file:
+        file.write(f"{hparams}\n")
+    return Net(seed=hparams["seed"], stateful=True, width=14), optax.adam(hparams["lr"])
+
+
+def run_sweep(rates=(1e-3, 0.03, 0.01), **changes):
+    return sweep(build, {"lr": list(rates)}, DATA, TEST, seeds=[0, 1], progress=False, **ARGUMENTS | changes)
+
+
+def built():
+    return Path("built").read_text().splitlines()
+
+
+def test_runs_equal_those_done_alone_and_are_ranked():
+    table = run_sweep()
+    assert [row["hparams"] for row in table.rows] == [{"lr": 0.03}, {"lr": 0.01}, {"lr": 1e-3}]
+    for hparams, run in table.runs:
+        model, tx = build(hparams)
+        alone = quiet_fit(model, DATA, TEST, tx, seed=hparams["seed"], **ARGUMENTS)
+        assert run.history == alone.history and (run.log_dir / "hparams.json").exists()
+        assert_same(*(load_ckpt(build(hparams)[0], each.ckpt_dir) for each in (run, alone)))
+    scores = [run.best.value for hparams, run in table.runs if hparams["lr"] == 0.03]
+    assert (table.rows[0]["mean"], table.rows[0]["std"]) == pytest.approx(
+        (np.mean(scores), np.std(scores, ddof=1))
+    )
+    assert nnxfit.evaluate(load_ckpt(Net(stateful=True, width=14), table.best.path), TEST, batch_size=16)[
+        "loss"
+    ] == min(scores)
+    assert str(table).splitlines()[2].split()[:3] == ["1", "0.03", f"{np.mean(scores):.4f}"]
+    assert table.plot("sweep.png").axes[0].get_yticklabels()[0].get_text() == "lr=0.03"
+
+
+def test_seeds_subsets_and_numbers_compile_once():
+    def build(hparams):
+        subset = blobs(hparams["examples"], seed=hparams["seed"])
+        return {
+            "model": Net(seed=hparams["seed"], width=15),
+            "optimizer": optax.sgd(hparams["lr"], 0.9),
+            "train_ds": subset,
+        }
+
+    with compilations() as compiled:
+        table = sweep(
+            build,
+            {"lr": [0.1, 0.9], "examples": [32, 64], "seed": [3, 4]},
+            None,
+            TEST,
+            progress=False,
+            **ARGUMENTS,
+        )
+    assert len(table.runs) == 8 and compiled.count("jit(nnxfit_steps)") == 2  # training, and evaluation
+
+
+def test_a_second_call_does_only_what_is_new_and_a_diverged_run_is_recorded():
+    first = run_sweep([np.inf, 0.01])
+    files = set(Path().rglob("*"))
+    second = run_sweep([0.01, 0.02, np.inf])
+    assert len(built()) == 6 and files < set(Path().rglob("*"))
+    assert [(row["hparams"]["lr"], row["diverged"]) for row in second.rows] == [
+        (0.02, 0),
+        (0.01, 0),
+        (np.inf, 2),
+    ]
+    assert first.rows[0] == second.rows[1] and "diverged" in str(second)
+    with pytest.raises(ValueError, match="another name"):
+        run_sweep(num_epochs=5)
+
+
+def test_a_sweep_killed_midway_gives_the_table_of_an_unbroken_one():
+    python(__file__, "die", returncode=-signal.SIGKILL)
+    assert len(built()) == 3
+    resumed = run_sweep()
+    assert len(built()) == 7 and len(list(Path().glob("checkpoints/sweep/*/run.json"))) == 6
+    unbroken = run_sweep(name="unbroken")
+    assert resumed.rows == unbroken.rows and str(resumed) == str(unbroken)
+
+
+def test_processes_share_a_sweep_and_do_each_run_once():
+    workers = [
+        subprocess.Popen([sys.executable, __file__], env=environment(), stdout=subprocess.PIPE, text=True)
+        for _ in range(2)
+    ]
+    tables = [worker.communicate(timeout=300)[0] for worker in workers]
+    assert tables == [f"{run_sweep()}\n"] * 2
+    assert len(built()) == len(set(built())) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lr": []}, "no runs"),
+        ({"lr": [0.1, 0.1]}, "Remove the repeat"),
+        ([0.1], "list of dicts"),
+        ({"lr": object()}, "memory address"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sweep(build, settings, DATA)
+
+
+if __name__ == "__main__":
+
+    def die(run):
+        if len(built()) == 3 and run.step == 8 and run.best and sys.argv[1:]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    print(run_sweep(callbacks=[Checkpoint(every=Period(steps=5)), Callback(die, every=Period(steps=1))]))
