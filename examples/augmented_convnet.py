@@ -1,0 +1,37 @@
+"""Trains the bundled ConvNet with augmentation on the device."""
+
+import common
+import optax
+from flax import nnx
+
+import nnxfit
+
+flags = common.parser(__doc__)
+flags.add_argument("--epochs", type=int, default=6)
+flags.add_argument("--filters", type=int, default=32)
+flags.add_argument("--shift", type=int, default=0, help="pixels of random shift, beside mirroring")
+args = flags.parse_args()
+train, test = common.load(args)
+
+
+def objective(model, batch, clock):
+    keys = nnx.Rngs(clock.key)
+    images = nnxfit.data.mirror(keys(), batch["image"])
+    if args.shift:
+        images = nnxfit.data.shift(keys(), images, args.shift)
+    return nnxfit.loss_fn(model(images), batch["label"])
+
+
+model = nnxfit.models.ConvNet(train["image"].shape[-1], 10, filters=args.filters, rngs=nnx.Rngs(0))
+batches = nnxfit.data.Batches(train, 128)
+tx = optax.nadamw(nnxfit.lr_schedule(5e-3, len(batches), args.epochs, warmup=0.5), weight_decay=0.05)
+nnxfit.fit(
+    model,
+    batches,
+    test,
+    tx,
+    num_epochs=args.epochs,
+    log_name="convnet",
+    hparams=args,
+    train_step=nnxfit.gradient_step(objective),
+)
