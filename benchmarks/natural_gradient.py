@@ -13,13 +13,13 @@ from measure import in_new_process, serve
 from workloads import WORKLOADS, load
 
 TARGET, SEEDS, STEPS_BETWEEN_LOOKS = 0.87, (1, 2, 3), 10
-# Tuning aims higher, because the validation images are about a point easier than the test images.
-TUNING_TARGET = 0.88
+# Tuning aims higher, because the validation images are a little easier than the test images.
+TUNING_TARGET = 0.878
 GRIDS = {
-    "Adam": {"rate": (2e-3, 4e-3, 8e-3), "steps": (600, 800, 1000, 1300)},
-    "diagonal Fisher": {"rate": (0.002, 0.005), "steps": (1000, 1500)},
-    "Kronecker": {"rate": (0.01, 0.02), "steps": (200, 260, 330)},
-    "Kronecker, blocks": {"rate": (0.01, 0.02), "steps": (260, 330, 420)},
+    "Adam": {"rate": (3e-3, 5e-3, 8e-3), "steps": (600, 800, 1000, 1300)},
+    "diagonal Fisher": {"rate": (0.003, 0.008), "steps": (1300, 2000)},
+    "Kronecker": {"rate": (0.04, 0.07), "steps": (180, 230, 290)},
+    "Kronecker, blocks": {"rate": (0.04, 0.07), "steps": (260, 330, 420)},
 }
 
 
@@ -33,11 +33,11 @@ def transformation(method, rate, steps):
     if method == "Adam":
         return optax.adam(schedule)
     first = {
-        "diagonal Fisher": precondition(diagonal_fisher(damping=1e-2)),
-        "Kronecker": precondition(kronecker_fisher()),
+        "diagonal Fisher": precondition(diagonal_fisher()),
+        "Kronecker": precondition(kronecker_fisher(invert_every=5)),
         "Kronecker, blocks": precondition(kronecker_fisher(block_size=200, invert_every=5), sample_every=4),
     }[method]
-    return optax.chain(first, optax.sgd(schedule, momentum=0.9))
+    return optax.chain(first, optax.sgd(schedule, momentum=0.7, nesterov=True))
 
 
 def attempt(method, rate, steps, seed, tuning=False):

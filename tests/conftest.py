@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 
 os.environ.setdefault("NO_GCE_CHECK", "true")  # or TFDS asks Google's metadata server where it runs
@@ -10,3 +11,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_each_program_once(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,4 +1,4 @@
-"""The least that JAX can be asked to do: data on the device, donated flat state, no logs, no checkpoints."""
+"""The least that JAX can do: donated flat state, an epoch a call or a step a call, no logs, no checkpoints."""
 
 from functools import partial
 
@@ -18,32 +18,35 @@ def train(model, workload, train, test, tick, scan=True):
     def logits(params, images):
         return nnx.merge(graphdef, structure.unflatten(params))(images)
 
-    def step(state, data, rows):
-        def loss_of(params):
-            return optax.softmax_cross_entropy_with_integer_labels(
-                logits(params, data[0][rows]), data[1][rows]
-            ).mean()
+    def step(state, batch):
+        def loss_of(params):  # one-hot labels, whose gradient needs no scatter
+            return optax.softmax_cross_entropy(logits(params, batch[0]), jax.nn.one_hot(batch[1], 10)).mean()
 
         updates, opt_state = tx.update(jax.grad(loss_of)(state[0]), state[1])
         return optax.apply_updates(state[0], updates), opt_state
 
     @partial(jax.jit, donate_argnums=0)
-    def many_steps(state, data, batches):
-        return jax.lax.scan(lambda state, rows: (step(state, data, rows), None), state, batches)[0]
+    def many_steps(state, batches):
+        return jax.lax.scan(lambda state, batch: (step(state, batch), None), state, batches)[0]
 
     one_step = jax.jit(step, donate_argnums=0)
     accuracy = jax.jit(lambda params, data: (logits(params, data[0]).argmax(-1) == data[1]).mean())
-    state, train, test, score = (params, tx.init(params)), jax.device_put(train), jax.device_put(test), None
+    state, test, score = (params, tx.init(params)), jax.device_put(test), None
+
+    def shuffled(epoch):  # without the short batch, so that there is one compilation
+        order = np.random.default_rng(epoch).permutation(len(train[0]))
+        return jax.device_put(
+            [array.take(order[: len(order) // size * size].reshape(-1, size), 0) for array in train]
+        )
+
+    batches = shuffled(0)
     for epoch in range(workload.epochs):
-        order = np.random.default_rng(epoch).permutation(len(train[0])).astype(np.int32)
-        batches = order[: len(order) // size * size].reshape(
-            -1, size
-        )  # without the short batch: one compilation
         if scan:
-            state = many_steps(state, train, batches)
+            state = many_steps(state, batches)
         else:
-            for rows in batches:
-                state = one_step(state, train, rows)
+            for batch in zip(*map(np.asarray, batches), strict=True):
+                state = one_step(state, batch)
+        batches = shuffled(epoch + 1)  # while the device is still at work
         jax.block_until_ready(state)
         tick()
         if test is not None:

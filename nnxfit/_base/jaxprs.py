@@ -108,6 +108,7 @@ def lift_constants(closed: Any) -> Lifted:
     eqns = []
     for eqn in jaxpr.eqns:
         if any(isinstance(atom, core.Literal) for atom in eqn.invars):
+            eqn = _without_division(eqn)
             eqn = eqn.replace(invars=[lift(eqn, i, atom) for i, atom in enumerate(eqn.invars)])
         eqns.append(eqn)
     invars = [*jaxpr.constvars, *(var for var, _ in inputs.values()), *jaxpr.invars]
@@ -138,6 +139,23 @@ def fingerprint(program: Any) -> Hashable:
             params = {name: value for name, value in params.items() if _is_program(value)}
         parts.append((eqn.primitive, use(eqn.invars), _value_key(params), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))
+
+
+def _without_division(eqn: Any) -> Any:
+    """`array / 255` as `array * (1 / 255)`. XLA does the same, but only for a constant that it can see."""
+    divisor, result = eqn.invars[-1], eqn.outvars[0].aval if eqn.outvars else None
+    if (
+        eqn.primitive.name != "div"
+        or not isinstance(divisor, core.Literal)
+        or result is None
+        or result.size == 1
+    ):
+        return eqn
+    if divisor.aval.dtype != np.float32 or divisor.aval.shape or not 1e-30 < abs(float(divisor.val)) < 1e30:
+        return eqn
+    (product,) = jax.make_jaxpr(jax.lax.mul)(np.float32(1), np.float32(1)).eqns
+    factor = core.Literal(np.float32(1) / np.float32(divisor.val), divisor.aval)
+    return eqn.replace(primitive=product.primitive, params=product.params, invars=[eqn.invars[0], factor])
 
 
 def _liftable(eqn: Any, literal: Any) -> bool:

@@ -16,6 +16,7 @@ from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
+from nnxfit.data._sources import Source
 
 # A call should be long enough to hide its dispatch and, on the CPU, the mapping of its scratch memory, and
 # short enough that a signal is heard within a second or two. These are operations, never measured times,
@@ -65,6 +66,17 @@ class Runner:
                 self._programs[spec] = self._build(spec)
         return self._capacities[spec]
 
+    def prepare(self, source: Source) -> None:
+        """Starts compiling for a source's usual batch, and checks what is at hand of its data."""
+        self.capacity(source.specs[0])
+        try:
+            self._check_batch(source.first if source.arrays is None else source.arrays)
+        except ValueError as error:
+            raise ValueError(f"{source.name}: {error}") from None
+
+    def prepare_short_batch(self, source: Source) -> None:
+        self.capacity(source.specs[-1])
+
     def metric_names(self) -> list[str] | None:
         """None until the step has been traced, or under `jax.disable_jit()` has run."""
         return self.ledger and list(self.ledger.read(self.ledger.zeros()))
@@ -78,7 +90,7 @@ class Runner:
     def put(self, block: Block) -> Arrays:
         return self._layout.put(block, self._check)
 
-    def check(self, batch: Any) -> None:
+    def _check_batch(self, batch: Any) -> None:
         if self._check is not None:
             self._check(batch)
 
@@ -164,7 +176,7 @@ class Runner:
         with self._layout.active():
             clock = clock_at(*self._layout.replicate((schedule.bounds, schedule.slots[0])))
             changes, entry = self._flat_step(spec, state, [field[0] for field in block], clock)
-            self.check(spec.treedef.unflatten(map(np.asarray, block)))
+            self._check_batch(spec.treedef.unflatten(map(np.asarray, block)))
             assert self.ledger is not None
             totals = self.ledger.add(totals or self.zeros, entry, clock.step)
         return replaced(state, changes), totals

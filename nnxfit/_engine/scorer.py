@@ -43,8 +43,12 @@ class Scorer:
     def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
         """Starts compiling, checks the labels, and gives the metrics' names if they can be known yet."""
         self._runner.bind(graph, state)
-        prepare(self._runner, self.source, self._max_batches)
+        self._runner.prepare(self.source)
         return self._runner.metric_names()
+
+    def prepare_short_batch(self) -> None:
+        if self._max_batches is None:
+            self._runner.prepare_short_batch(self.source)
 
     def __call__(
         self, graph: Graph, state: Arrays, moment: Moment, between_calls: Callable[[], None] = lambda: None
@@ -71,14 +75,3 @@ class Scorer:
                 "or a function that returns a new iterator."
             )
         return runner.ledger.read(fetch(recent[-1]))
-
-
-def prepare(runner: Runner, source: Source, max_batches: int | None = None) -> None:
-    """Starts compiling for the shapes that a source is known to have, and checks what of it is at hand."""
-    usual, *short = source.specs
-    for spec in [usual] if max_batches and max_batches < (source.steps or 0) else [usual, *short]:
-        runner.capacity(spec)
-    try:
-        runner.check(source.first if source.arrays is None else source.arrays)
-    except ValueError as error:
-        raise ValueError(f"{source.name}: {error}") from None

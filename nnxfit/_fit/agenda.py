@@ -96,8 +96,10 @@ class Agenda:
         self._users_may_log = any(isinstance(callback, Callback) for callback in callbacks)
 
     def prepare(self) -> None:
-        """Traces the evaluations, and so learns whether the metrics that decide exist."""
+        """Traces the steps, and so learns whether the metrics that decide exist."""
         engine = self._engine
+        engine.runner.prepare(self._loop.feed.source)
+        self._loop.once_under_way = self._prepare_short_batches
         model = engine.runner.typed(engine.state)[: len(engine.scored_graph.paths)]
         names = {name: scorer.prepare(engine.scored_graph, model) for name, scorer in self._scorers.items()}
         names["train"] = engine.runner.metric_names()
@@ -105,6 +107,11 @@ class Agenda:
             known = [f"{prefix}/{name}" for prefix, found in names.items() for name in found or ()]
             for criterion in self._criteria:
                 criterion.resolve(known, complete=not (self._users_may_log and criterion.may_be_logged))
+
+    def _prepare_short_batches(self) -> None:
+        self._engine.runner.prepare_short_batch(self._loop.feed.source)
+        for scorer in self._scorers.values():
+            scorer.prepare_short_batch()
 
     def _score(self, name: str) -> dict[str, Any]:
         loop, engine, started = self._loop, self._engine, time.monotonic()

@@ -13,7 +13,6 @@ from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._callbacks.best import Best
 from nnxfit._checkpoint.runs import check_name
 from nnxfit._engine.engine import Engine
-from nnxfit._engine.scorer import prepare
 from nnxfit._fit import arguments, resume as resuming
 from nnxfit._fit.folders import Folders
 from nnxfit._fit.job import plan_job
@@ -131,7 +130,6 @@ def fit(
             resuming.take_up_newest(loop, folders, agenda.keep_best)
         if run.status == "running":
             # Most mistakes show here, while no folder has been made and no step taken.
-            prepare(engine.runner, job.source)
             agenda.prepare()
         folders.open(agenda.keep_best)
 

@@ -45,6 +45,7 @@ class Loop:
         self.actions: list[Action] = []
         self.reporters: list[Reporter] = []
         self.signals = Signals()
+        self.once_under_way: Callable[[], None] | None = None  # host work to do while the device is busy
         self._watch, self._rows_every = watch, rows_every
         self._unfinished: Boundary | None = None
         self._fallback: Snapshot | None = None
@@ -71,6 +72,9 @@ class Loop:
             if run._done.epochs > before.epochs or any(crossed(p, before, run._done) for p in periods):
                 self._act(self._wait(before))
             elif finished_call:
+                if work := self.once_under_way:
+                    self.once_under_way = None
+                    work()
                 self._glance(*finished_call)
             if pulse.signalled and run.status == "running":
                 raise Interrupted

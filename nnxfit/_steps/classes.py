@@ -38,6 +38,7 @@ def require_form(logits: Any, labels: Any) -> Form:
     )
 
 
+@jax.jit  # so that JAX traces and differentiates it once for each shape, and not once for each run
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """The loss of each example. It is NaN for a class that has no logit."""
     form, logits = require_form(logits, labels), widen(logits)
@@ -59,6 +60,7 @@ def predicted_and_true(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array,
     return predicted.ravel().astype(jnp.int32), true.ravel().astype(jnp.int32)
 
 
+@jax.jit
 def accuracy(logits: jax.Array, labels: jax.Array) -> Mean:
     """Negative labels, which custom losses use to mean "ignore", do not count."""
     predicted, true = predicted_and_true(logits, labels)

@@ -75,12 +75,15 @@ class DiagonalState(NamedTuple):
     variance: Any
 
 
-def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-3) -> Preconditioner:
+def diagonal_fisher(
+    *, decay: float = 0.95, damping: float = 1e-2, max_norm: float | None = 1.5
+) -> Preconditioner:
     """Divides each element by its mean squared sample plus `damping`. Before any sample, it does nothing.
 
     Args:
         decay: the weight of the old estimate at each sample.
         damping: added to the estimate, which keeps flat directions from giving huge steps.
+        max_norm: the result is scaled down to this length under the damped estimate, or None for no bound.
     """
     decay, damping = checks.decay("decay", decay), checks.positive("damping", damping)
 
@@ -98,4 +101,23 @@ def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-3) -> Preconditi
         variance = jax.tree.map(lambda v, s: v + gain * (s.astype(v.dtype) ** 2 - v), state.variance, sample)
         return DiagonalState(state.samples + 1, variance)
 
-    return Preconditioner(init, transform, consume)
+    return bounded(Preconditioner(init, transform, consume), max_norm)
+
+
+def bounded(preconditioner: Preconditioner, max_norm: float | None) -> Preconditioner:
+    """Bounds how far a step moves the model's outputs.
+
+    An estimate knows nothing of directions that its samples have not yet shown, and amplifies them most.
+    Without this trust region, useful rates diverge within the first steps.
+    """
+    if max_norm is None:
+        return preconditioner
+    bound = checks.positive("max_norm", max_norm)
+
+    def transform(updates: Any, state: Any) -> Any:
+        result = preconditioner.transform(updates, state)
+        squared_norm = optax.tree.vdot(*(optax.tree.cast(tree, jnp.float32) for tree in (updates, result)))
+        factor = bound * jax.lax.rsqrt(jnp.maximum(squared_norm, bound**2))
+        return optax.tree.cast_like(optax.tree.scale(factor, result), result)
+
+    return preconditioner._replace(transform=transform)

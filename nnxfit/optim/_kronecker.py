@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path
 from nnxfit.optim._average import debiased_gain
-from nnxfit.optim._fisher import Preconditioner, diagonal_fisher
+from nnxfit.optim._fisher import Preconditioner, bounded, diagonal_fisher
 
 
 class Factors(NamedTuple):
@@ -27,7 +27,12 @@ class KroneckerState(NamedTuple):
 
 
 def kronecker_fisher(
-    *, decay: float = 0.95, damping: float = 1e-3, invert_every: int = 20, block_size: int = 1024
+    *,
+    decay: float = 0.95,
+    damping: float = 1e-2,
+    max_norm: float | None = 1.5,
+    invert_every: int = 10,
+    block_size: int = 1024,
 ) -> Preconditioner:
     """Kronecker factors for dense and convolution kernels, and a diagonal for other parameters.
 
@@ -37,10 +42,11 @@ def kronecker_fisher(
     Args:
         decay: the weight of the old estimate at each sample.
         damping: its square root is added to each factor, after the two are scaled alike.
+        max_norm: the result is scaled down to this length under the damped estimate, or None for no bound.
         invert_every: the samples from one inversion of the factors to the next.
         block_size: a wider factor is cut into equal diagonal blocks, which bounds time and memory.
     """
-    diagonal = diagonal_fisher(decay=decay, damping=damping)
+    diagonal = diagonal_fisher(decay=decay, damping=damping, max_norm=None)
     invert_every = checks.whole("invert_every", invert_every)
     block_size = checks.whole("block_size", block_size)
 
@@ -68,7 +74,7 @@ def kronecker_fisher(
         )
         return KroneckerState(state.samples + 1, moments, inverses, diagonal.consume(rest, state.rest))
 
-    return Preconditioner(init, transform, consume)
+    return bounded(Preconditioner(init, transform, consume), max_norm)
 
 
 def _are_kernels(tree: Any) -> list[bool]:

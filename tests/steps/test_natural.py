@@ -78,7 +78,9 @@ def test_the_preconditioners_against_dense_numpy(shape, block_size):
     *samples, update = (
         {"kernel": random.standard_normal(shape), "bias": random.standard_normal(3)} for _ in range(4)
     )
-    preconditioner = kronecker_fisher(decay=0.5, damping=damping, invert_every=2, block_size=block_size)
+    preconditioner = kronecker_fisher(
+        decay=0.5, damping=damping, max_norm=None, invert_every=2, block_size=block_size
+    )
     state = preconditioner.init(update)
     np.testing.assert_allclose(preconditioner.transform(update, state)["kernel"], update["kernel"], rtol=1e-6)
     for sample in samples:
@@ -118,6 +120,13 @@ def test_natural_gradient_learns_faster_than_the_same_sgd(preconditioner):
         for first in ([precondition(preconditioner)], [])
     )
     assert natural < 0.9 * plain
+
+
+def test_max_norm_bounds_the_length_under_the_estimate():
+    preconditioner = diagonal_fisher(damping=1.0, max_norm=2.0)
+    state = preconditioner.consume(np.float32([1, 3]), preconditioner.init(np.zeros(2)))
+    small, large = (preconditioner.transform(np.float32([2, 10]) * size, state) for size in (0.1, 100))
+    np.testing.assert_allclose([small, large], [[0.1, 0.1], [2 / np.sqrt(12)] * 2], rtol=1e-5)
 
 
 def test_settings_that_would_be_wrong_are_refused():
