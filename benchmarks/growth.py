@@ -40,11 +40,10 @@ def main():
     import tempfile
 
     script = "import time, flax.nnx; t = time.perf_counter(); import nnxfit; print(time.perf_counter() - t)"
-    added = statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)
-    )
+    added = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
     print(
-        f"import nnxfit adds {added:.2f} s to importing Flax\n\n| job | seconds | ratio | peak MB |\n| --- | --- | --- | --- |"
+        f"import nnxfit adds {added:.2f} s to importing Flax\n"
+"\n| job | seconds | ratio | peak MB |\n| --- | --- | --- | --- |"
     )
     base = None
     for name, factors in {
@@ -54,9 +53,7 @@ def main():
         "10x parameters": {"width": 10},
         "40x epochs": {"epochs": 40},
     }.items():
-        seconds, megabytes = in_new_process(
-            __file__, *(size * factors.get(key, 1) for key, size in BASE.items())
-        )
+        seconds, megabytes = in_new_process(__file__, *(size * factors.get(key, 1) for key, size in BASE.items()))
         base = base or seconds
         print(f"| {name} | {seconds:.1f} | {seconds / base:.1f} | {megabytes:.0f} |", flush=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +61,8 @@ def main():
         np.lib.format.open_memmap(path, "w+", np.uint8, (examples, 784))[:] = 7
         seconds, megabytes = in_new_process(__file__, examples, 1, 16, path)
     print(
-        f"\nan epoch of a {MAPPED_GIGABYTES} GiB memory map, with {ALLOWED_GIGABYTES} GiB allowed: {seconds:.0f} s, {megabytes:.0f} MB private"
+        f"\nan epoch of a {MAPPED_GIGABYTES} GiB memory map, with {ALLOWED_GIGABYTES} GiB allowed: "
+f"{seconds:.0f} s, {megabytes:.0f} MB private"
     )
 
 

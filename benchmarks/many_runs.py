@@ -45,9 +45,7 @@ def measure(contender):
 if __name__ == "__main__" and sys.argv[1:]:
     serve(measure)
 elif __name__ == "__main__":
-    times = [
-        [in_new_process(__file__, contender) for contender in ("sweep", "reference")] for _ in range(REPEATS)
-    ]
+    times = [[in_new_process(__file__, contender) for contender in ("sweep", "reference")] for _ in range(REPEATS)]
     sweep, reference = zip(*times, strict=True)
     for name, seconds in (("sweep", sweep), ("reference loop", reference)):
         print(f"{name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f}-{max(seconds):.1f})")

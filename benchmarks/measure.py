@@ -52,11 +52,7 @@ def measure(module, options, name, warm):
     accuracy = contender.train(
         model, workload, train, None if warm else test, lambda: ticks.append(time.perf_counter()), **options
     )
-    result = {
-        "seconds": time.perf_counter() - start,
-        "building": start - before,
-        "megabytes": peak_megabytes(),
-    }
+    result = {"seconds": time.perf_counter() - start, "building": start - before, "megabytes": peak_megabytes()}
     if warm:
         accuracy = float(np.mean(np.argmax(model(test[0]), -1) == test[1]))
         steps = math.ceil(workload.train_examples / workload.batch_size)

@@ -57,11 +57,7 @@ def attempt(method, rate, steps, seed, tuning=False):
             transformation(method, rate, steps),
             until=nnxfit.Period(steps=steps),
             eval_freq=looks,
-            callbacks=[
-                nnxfit.Callback(
-                    lambda run: run.metrics["test/accuracy"] >= target and run.stop(), every=looks
-                )
-            ],
+            callbacks=[nnxfit.Callback(lambda run: run.metrics["test/accuracy"] >= target and run.stop(), every=looks)],
             seed=seed,
             ckpt_dir=None,
             log_dir=None,
@@ -80,13 +76,10 @@ def attempt(method, rate, steps, seed, tuning=False):
 
 
 def main():
-    print(
-        "| method | rate, decay | steps | seconds stepping | seconds compiling |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| method | rate, decay | steps | seconds stepping | seconds compiling |\n| --- | --- | --- | --- | --- |")
     for method, grid in GRIDS.items():
         tried = {
-            setting: attempt(method, *setting, seed=0, tuning=True)
-            for setting in itertools.product(*grid.values())
+            setting: attempt(method, *setting, seed=0, tuning=True) for setting in itertools.product(*grid.values())
         }
         print(method, tried, file=sys.stderr)
         rate, steps = min(tried, key=lambda setting: (tried[setting][0], -tried[setting][3]))
@@ -95,7 +88,8 @@ def main():
         )
         shown = ", ".join(f"{count:,}" if count < math.inf else "not reached" for count in counts)
         print(
-            f"| {method} | {rate:g}, {steps} | {shown} | {statistics.median(stepping):.2f} | {statistics.median(compiling):.2f} |",
+            f"| {method} | {rate:g}, {steps} | {shown} | "
+f"{statistics.median(stepping):.2f} | {statistics.median(compiling):.2f} |",
             flush=True,
         )
 

@@ -47,9 +47,7 @@ class Transformer(nnx.Module):
 class Deep(nnx.Module):
     def __init__(self, rngs):
         self.embed = nnx.Linear(784, DEEP_WIDTH, rngs=rngs)
-        self.layers = nnx.List(
-            [nnx.Linear(DEEP_WIDTH, DEEP_WIDTH, rngs=rngs) for _ in range(2 * DEEP_BLOCKS)]
-        )
+        self.layers = nnx.List([nnx.Linear(DEEP_WIDTH, DEEP_WIDTH, rngs=rngs) for _ in range(2 * DEEP_BLOCKS)])
         self.head = nnx.Linear(DEEP_WIDTH, 10, rngs=rngs)
 
     def __call__(self, images):

@@ -16,25 +16,17 @@ random = np.random.default_rng(0)
 IMAGES, TOKENS = random.standard_normal((32, 14, 14, 32), np.float32), random.integers(256, size=4096)
 OPERATIONS = {
     "convolution": (
-        lambda w: jax.lax.conv_general_dilated(
-            IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        ),
+        lambda w: jax.lax.conv_general_dilated(IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
         (3, 3, 32, 64),
     ),
-    "transposed convolution": (
-        lambda w: jax.lax.conv_transpose(IMAGES[:8], w, (2, 2), "SAME"),
-        (3, 3, 32, 32),
-    ),
+    "transposed convolution": (lambda w: jax.lax.conv_transpose(IMAGES[:8], w, (2, 2), "SAME"), (3, 3, 32, 32)),
     "max pooling": (lambda x: nnx.max_pool(x, (2, 2), (2, 2)), (32, 28, 28, 32)),
     "mean pooling": (lambda x: nnx.avg_pool(x, (2, 2), (2, 2)), (32, 28, 28, 32)),
     "matrix product": (lambda x: x @ x, (512, 512)),
     "attention": (lambda x: nnx.dot_product_attention(x, x, x), (16, 64, 4, 16)),
     "embedding": (lambda w: w[TOKENS], (256, 64)),
     "layer norm": (lambda x: jax.nn.standardize(x) * x, (1024, 256)),
-    "recurrence": (
-        lambda w: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), w[:32], length=32)[0],
-        (128, 128),
-    ),
+    "recurrence": (lambda w: jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), w[:32], length=32)[0], (128, 128)),
     "sort": (jnp.sort, (64, 256)),
     "cumulative sum": (lambda x: x.cumsum(1), (256, 512)),
     "FFT": (lambda x: jnp.abs(jnp.fft.fft2(x)), (16, 64, 64)),
@@ -48,9 +40,7 @@ def milliseconds(step, x, looped):
     one = jax.jit(step)
 
     def run():
-        jax.block_until_ready(
-            many(x, STEPS) if looped else functools.reduce(lambda x, _: one(x), range(STEPS), x)
-        )
+        jax.block_until_ready(many(x, STEPS) if looped else functools.reduce(lambda x, _: one(x), range(STEPS), x))
 
     return 1e3 * min(timeit.repeat(run, number=1, repeat=6)) / STEPS
 

@@ -39,11 +39,7 @@ LIBRARIES = {
     "lightning_trainer": ["lightning"],
 }
 # The bare loop gets the one trick that helps single calls on a CPU: glibc keeps the memory that XLA frees.
-KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "MALLOC_TOP_PAD_": str(2**26),
-}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_TOP_PAD_": str(2**26)}
 
 
 def version(python, package):
@@ -65,11 +61,7 @@ def table(results, names, workloads, scale, unit, baseline):
             for (n, w, _), runs in results.items()
             if w == workload and n in (name, name.replace("best", "default"))
         ]
-        return min(
-            ([run["seconds"] * scale for run in runs] for runs in settings),
-            key=statistics.median,
-            default=None,
-        )
+        return min(([run["seconds"] * scale for run in runs] for runs in settings), key=statistics.median, default=None)
 
     print(f"\n| {unit} | " + " | ".join(workloads) + " |\n" + "| --- " * (len(workloads) + 1) + "|")
     for name in names:
@@ -81,9 +73,7 @@ def table(results, names, workloads, scale, unit, baseline):
                 if times and base and name != baseline
                 else ""
             )
-            cells.append(
-                f"{statistics.median(times):.3g} ({min(times):.3g}-{max(times):.3g}){ratio}" if times else ""
-            )
+            cells.append(f"{statistics.median(times):.3g} ({min(times):.3g}-{max(times):.3g}){ratio}" if times else "")
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
 
 
@@ -93,17 +83,11 @@ def main():
     flags.add_argument("--contenders", nargs="+", choices=sorted({module for _, module, _ in WHOLE_JOB}))
     flags.add_argument("--tables", nargs="+", choices=["job", "warm"], default=["job", "warm"])
     flags.add_argument("--repeats", type=int, default=3)
-    flags.add_argument(
-        "--torch-python", default=sys.executable, help="another environment's Python for PyTorch"
-    )
+    flags.add_argument("--torch-python", default=sys.executable, help="another environment's Python for PyTorch")
     args = flags.parse_args()
-    pythons = defaultdict(
-        lambda: sys.executable, torch_loop=args.torch_python, lightning_trainer=args.torch_python
-    )
+    pythons = defaultdict(lambda: sys.executable, torch_loop=args.torch_python, lightning_trainer=args.torch_python)
     versions = {
-        package: version(pythons[module], package)
-        for module, packages in LIBRARIES.items()
-        for package in packages
+        package: version(pythons[module], package) for module, packages in LIBRARIES.items() for package in packages
     }
     print(
         f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores,",
@@ -125,13 +109,7 @@ def main():
                     variables = KEEP_FREED_MEMORY if module == "bare" else {}
                     script = Path(__file__).with_name("measure.py")
                     result = in_new_process(
-                        script,
-                        module,
-                        options,
-                        workload,
-                        kind == "warm",
-                        python=pythons[module],
-                        env=variables,
+                        script, module, options, workload, kind == "warm", python=pythons[module], env=variables
                     )
                     results[name, workload, str(options)].append(result)
                     print(

@@ -33,5 +33,6 @@ nnxfit.fit(
     num_epochs=args.epochs,
     log_name="convnet",
     hparams=args,
+    eval_step=nnxfit.eval_step,  # the test images get no augmentation
     train_step=nnxfit.gradient_step(objective),
 )

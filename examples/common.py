@@ -9,9 +9,7 @@ FASHION_MNIST = "/usr/share/datasets/fashion-mnist"  # from Debian's package dat
 
 
 def parser(description, data=FASHION_MNIST):
-    flags = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    flags = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     flags.add_argument("--data", default=data, help="a folder of IDX files, or the name of a TFDS set")
     flags.add_argument("--subset", type=int, help="use only this many examples of each split")
     return flags

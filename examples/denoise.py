@@ -49,25 +49,13 @@ print(nnxfit.parameter_table(model))
 batches = nnxfit.data.Batches(train, 16)
 tx = optax.adam(optax.exponential_decay(4e-3, args.epochs * len(batches), 0.05))
 run = nnxfit.fit(
-    model,
-    batches,
-    test,
-    tx,
-    metrics.mse,
-    args.epochs,
-    eval_step,
-    log_name="denoise",
-    best=nnxfit.Best("psnr"),
+    model, batches, test, tx, metrics.mse, args.epochs, eval_step, log_name="denoise", best=nnxfit.Best("psnr")
 )
 
 model = nnxfit.load_ckpt(model, run.ckpt_dir)
 before = nnxfit.evaluate(model, test, lambda _, batch: eval_step(lambda image: image, batch))["psnr"]
 print(f"PSNR {before:.2f} dB noisy, {run.best.value:.2f} dB denoised")
-shown = {
-    "noisy": test[0]["image"],
-    "denoised": nnxfit.predict(model, test[0]["image"]),
-    "clean": test[0]["label"],
-}
+shown = {"noisy": test[0]["image"], "denoised": nnxfit.predict(model, test[0]["image"]), "clean": test[0]["label"]}
 figure, panels = pyplot.subplots(1, 3, figsize=(9, 3.3), layout="constrained")
 for panel, (title, image) in zip(panels, shown.items(), strict=True):
     panel.imshow(image[0, 50:306, 130:386, 0], cmap="gray", vmin=0, vmax=1)

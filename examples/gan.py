@@ -66,6 +66,4 @@ run = fit(
     until=Period(steps=args.steps),
     callbacks=[Callback(measure, every=Period(steps=500))],
 )
-print(
-    f"distance from the ring {run.metrics['distance']:.3f}, part of it covered {run.metrics['coverage']:.2f}"
-)
+print(f"distance from the ring {run.metrics['distance']:.3f}, part of it covered {run.metrics['coverage']:.2f}")

@@ -22,13 +22,9 @@ flags.add_argument("--arch", choices=ARCHITECTURES, default="mlp")
 flags.add_argument("--lr", type=float, default=0.1)
 flags.add_argument("--batch", type=int, default=128)
 flags.add_argument("--epochs", type=int, default=50)
-flags.add_argument(
-    "--weight-decay", type=float, default=5e-4, help="the factor on half the kernels' squared norm"
-)
+flags.add_argument("--weight-decay", type=float, default=5e-4, help="the factor on half the kernels' squared norm")
 flags.add_argument("--augment", choices=["weak", "mirror", "none"], default="weak")
-flags.add_argument(
-    "--recipe", choices=["sgd", "nadam"], default="sgd", help="nadam: warmup-cosine, no averaging"
-)
+flags.add_argument("--recipe", choices=["sgd", "nadam"], default="sgd", help="nadam: warmup-cosine, no averaging")
 flags.add_argument("--pkeep", type=float, default=0.5)
 flags.add_argument("--num-experiments", type=int, default=16)
 flags.add_argument("--expid", type=int, help="train only this model; a later call without it does the audit")
@@ -91,6 +87,7 @@ job = {
     "batch_size": args.batch,
     "name": f"shadows-{args.arch}-{steps}-steps-{args.eval_epochs or 'last'}",
     "train_step": nnxfit.gradient_step(objective),
+    "eval_step": nnxfit.eval_step,  # the test images get no augmentation
     "until": nnxfit.Period(steps=steps),
     "test_ds": test if args.eval_epochs or args.patience else None,
     "eval_freq": args.eval_epochs or 1,

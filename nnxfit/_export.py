@@ -13,9 +13,7 @@ from nnxfit._base.graph import eval_graph, require_concrete
 from nnxfit.data._fields import common_length, to_numpy
 
 
-def export(
-    model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None
-) -> None:
+def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None) -> None:
     """Writes the model in eval mode, weights included, for any batch size. Needs the extra `export`.
 
     A process with JAX alone runs it as `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
@@ -37,9 +35,7 @@ def export(
         return graph.merge(list(map(jax.numpy.asarray, weights)))(inputs)
 
     (batch,) = jax.export.symbolic_shape("batch")
-    types = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs
-    )
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs)
     platforms = platforms or sorted({"cpu", jax.export.default_export_platform()})
     with jax.set_mesh(None):
         try:
@@ -63,9 +59,7 @@ def _example_by_example(forward: Callable[[Any], Any], inputs: Any) -> Callable[
         return a.shape == b.shape and float(abs(a - b).max()) <= tolerance
 
     expected = jax.jit(forward)(inputs)
-    if common_length(inputs) < 2 or not jax.tree.all(
-        jax.tree.map(close, jax.jit(jax.vmap(one))(inputs), expected)
-    ):
+    if common_length(inputs) < 2 or not jax.tree.all(jax.tree.map(close, jax.jit(jax.vmap(one))(inputs), expected)):
         raise ValueError(
             "The model needs a known batch size, as len(x) does, and the example does not show that it treats "
             "examples apart. Write x.shape[0] in the model, or give an example of several different inputs."

@@ -14,9 +14,8 @@ from nnxfit._engine.layout import Layout
 from nnxfit._engine.predictor import outputs
 from nnxfit._engine.runner import Runner
 from nnxfit._engine.scorer import Moment, Scorer
-from nnxfit._steps.complete import for_scoring
-from nnxfit._steps.supervised import Supervised
-from nnxfit.data._fields import inputs_only, labelled
+from nnxfit._steps.scoring import plan_scoring
+from nnxfit.data._fields import inputs_only
 from nnxfit.data._sources import open_source
 
 
@@ -39,13 +38,9 @@ def evaluate(
     checks.model(model, "evaluate(model, data)")
     if max_batches is not None:
         max_batches = checks.whole("max_batches", max_batches)
-    if eval_step is None:
-        source, supervised = open_source(data, "data", batch_size, labelled), Supervised(None)
-        step, check = for_scoring(supervised.score), supervised.check
-    else:
+    if eval_step is not None:
         checks.function("eval_step", eval_step, "eval_step(model, batch)")
-        source = open_source(data, "data", batch_size)
-        step, check = for_scoring(lambda model, batch, clock: eval_step(model, batch)), None
+    source, step, check = plan_scoring(data, "data", batch_size, eval_step)
     graph, state, layout = _placed(model)
     scorer = Scorer(source, Runner(step, layout, Stopwatch(), trains=False, check=check), max_batches)
     scorer.prepare(graph, state)

@@ -35,9 +35,7 @@ class RangeTest:
         with figure(path, size=(5.5, 3.5)) as drawn:
             (axes,) = drawn.axes
             axes.semilogx(self.rates, self.losses)
-            axes.axvline(
-                self.suggestion, color="grey", linestyle=":", label=f"suggested: {self.suggestion:.1e}"
-            )
+            axes.axvline(self.suggestion, color="grey", linestyle=":", label=f"suggested: {self.suggestion:.1e}")
             low, start = self.losses.min(), self.losses[:_MIN_STEPS].max()
             axes.set(
                 xlabel="learning rate",

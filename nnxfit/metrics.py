@@ -45,9 +45,7 @@ def tally(metric: nnx.Metric, **inputs: Any) -> Any:
     A copy is used, so one object can serve in training and in several evaluations at once.
     """
     if not isinstance(metric, nnx.Metric):
-        raise TypeError(
-            f"tally needs an nnx.Metric, such as nnx.metrics.Accuracy(), got {checks.brief(metric)}."
-        )
+        raise TypeError(f"tally needs an nnx.Metric, such as nnx.metrics.Accuracy(), got {checks.brief(metric)}.")
     return Tally(jax.tree.map(jnp.asarray, inputs), metric)
 
 
@@ -77,9 +75,7 @@ def macro_f1(logits: jax.Array, labels: jax.Array) -> Any:
     zeros, counted = jnp.zeros(classes, jnp.int32), true >= 0
     hits = zeros.at[true].add(predicted == true)
     mentions = zeros.at[true].add(counted).at[predicted].add(counted)
-    return summed(
-        lambda hits, mentions: np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]), hits, mentions
-    )
+    return summed(lambda hits, mentions: np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]), hits, mentions)
 
 
 def _classes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, int]:

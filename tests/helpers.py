@@ -104,9 +104,7 @@ def weights(node, only=...):
         is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
         return np.array(jax.random.key_data(leaf) if is_key else leaf)
 
-    return {
-        jax.tree_util.keystr(path): plain(x) for path, x in jax.tree.leaves_with_path(nnx.state(node, only))
-    }
+    return {jax.tree_util.keystr(path): plain(x) for path, x in jax.tree.leaves_with_path(nnx.state(node, only))}
 
 
 def assert_same(actual, expected, tolerance=0.0):
@@ -152,9 +150,7 @@ def environment(**variables):
 
 def python(*arguments, returncode=0, timeout=540, **variables):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=environment(**variables), timeout=timeout
-    )
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(**variables), timeout=timeout)
     assert done.returncode == returncode, done.stdout[-6000:] + done.stderr[-3000:]
     return done.stdout
 

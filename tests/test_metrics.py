@@ -55,9 +55,7 @@ def test_metrics_do_not_depend_on_the_batch_size(batch_size):
 
 def test_sums_stay_exact_past_float32():
     counts = np.append(2.0**24, np.ones(3000))
-    found = evaluate(
-        IDENTITY, counts, lambda _, batch: {"total": metrics.summed(float, batch.sum())}, batch_size=1
-    )
+    found = evaluate(IDENTITY, counts, lambda _, batch: {"total": metrics.summed(float, batch.sum())}, batch_size=1)
     assert found == {"total": 2**24 + 3000}
 
 
@@ -70,14 +68,8 @@ def test_metric_objects_reset_for_each_row():
             "confusion": metrics.confusion_matrix(model(batch[0]), batch[1]),
         }
 
-    run = bare_fit(
-        Net(), DATA, None, optax.sgd(0.1), num_epochs=3, batch_size=16, train_step=gradient_step(counted)
-    )
-    assert [(row["train/epoch"], np.sum(row["train/confusion"])) for row in run.history] == [
-        (1, 61),
-        (2, 61),
-        (3, 61),
-    ]
+    run = bare_fit(Net(), DATA, None, optax.sgd(0.1), num_epochs=3, batch_size=16, train_step=gradient_step(counted))
+    assert [(row["train/epoch"], np.sum(row["train/confusion"])) for row in run.history] == [(1, 61), (2, 61), (3, 61)]
 
 
 def test_inference_is_in_eval_mode_in_order_and_changes_nothing():
@@ -85,9 +77,7 @@ def test_inference_is_in_eval_mode_in_order_and_changes_nothing():
     twin.eval()
     for inputs in (X, nnxfit.data.Batches(DATA, 8, drop_remainder=True), {"image": X}):
         np.testing.assert_allclose(predict(model, inputs, batch_size=16), twin(X), atol=1e-6)
-    assert evaluate(model, DATA, batch_size=10, max_batches=2) == pytest.approx(
-        numpy_scores(twin(X[:20]), Y[:20])
-    )
+    assert evaluate(model, DATA, batch_size=10, max_batches=2) == pytest.approx(numpy_scores(twin(X[:20]), Y[:20]))
     assert_same(model, twin)
     assert not model.dropout.deterministic
 

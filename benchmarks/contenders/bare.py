@@ -35,9 +35,7 @@ def train(model, workload, train, test, tick, scan=True):
 
     def shuffled(epoch):  # without the short batch, so that there is one compilation
         order = np.random.default_rng(epoch).permutation(len(train[0]))
-        return jax.device_put(
-            [array.take(order[: len(order) // size * size].reshape(-1, size), 0) for array in train]
-        )
+        return jax.device_put([array.take(order[: len(order) // size * size].reshape(-1, size), 0) for array in train])
 
     batches = shuffled(0)
     for epoch in range(workload.epochs):

@@ -2,14 +2,7 @@
 
 import os
 
-from workloads import (
-    DEEP_BLOCKS,
-    DEEP_WIDTH,
-    LEARNING_RATE,
-    TRANSFORMER_BLOCKS,
-    TRANSFORMER_HEADS,
-    TRANSFORMER_WIDTH,
-)
+from workloads import DEEP_BLOCKS, DEEP_WIDTH, LEARNING_RATE, TRANSFORMER_BLOCKS, TRANSFORMER_HEADS, TRANSFORMER_WIDTH
 
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -53,18 +46,11 @@ def build(name):
 def train(model, workload, train, test, tick, steps_per_execution=1):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(
-        keras.optimizers.Adam(LEARNING_RATE),
-        loss,
-        metrics=["accuracy"],
-        steps_per_execution=steps_per_execution,
+        keras.optimizers.Adam(LEARNING_RATE), loss, metrics=["accuracy"], steps_per_execution=steps_per_execution
     )
     callbacks = [
         keras.callbacks.CSVLogger("log.csv"),
-        keras.callbacks.ModelCheckpoint(
-            "best.weights.h5", "val_accuracy", save_best_only=True, save_weights_only=True
-        ),
+        keras.callbacks.ModelCheckpoint("best.weights.h5", "val_accuracy", save_best_only=True, save_weights_only=True),
     ]
-    history = model.fit(
-        *train, workload.batch_size, workload.epochs, validation_data=test, callbacks=callbacks
-    )
+    history = model.fit(*train, workload.batch_size, workload.epochs, validation_data=test, callbacks=callbacks)
     return history.history["val_accuracy"][-1]

@@ -5,9 +5,9 @@ import os
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
+from networks import build  # noqa: F401
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
-from networks import build  # noqa: F401
 from workloads import LEARNING_RATE, shuffled_batches
 
 
@@ -39,8 +39,7 @@ def train(model, workload, train, test, tick, rate=LEARNING_RATE, name="run"):
                     writer.add_scalar("train/loss", float(loss), step)
                 writer.flush()
             scores = [
-                accuracy(model, (test[0][i : i + size], test[1][i : i + size]))
-                for i in range(0, len(test[0]), size)
+                accuracy(model, (test[0][i : i + size], test[1][i : i + size])) for i in range(0, len(test[0]), size)
             ]
             score = sum(map(float, scores)) / len(scores)
             writer.add_scalar("test/accuracy", score, step)

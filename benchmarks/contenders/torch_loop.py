@@ -45,19 +45,13 @@ def build(name):
     elif name == "mlp":
         body, width = [nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()], 128
     elif name == "cnn":
-        convs = [
-            x
-            for a, b in ((1, 32), (32, 64))
-            for x in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2))
-        ]
+        convs = [x for a, b in ((1, 32), (32, 64)) for x in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2))]
         body, width = [*convs, nn.Flatten(), nn.Linear(7 * 7 * 64, 256), nn.ReLU()], 256
     elif name == "transformer":
         body, width = [Transformer(TRANSFORMER_WIDTH)], TRANSFORMER_WIDTH
     else:
         width = DEEP_WIDTH
-        blocks = [
-            Residual(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(DEEP_BLOCKS)
-        ]
+        blocks = [Residual(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(DEEP_BLOCKS)]
         body = [nn.Flatten(), nn.Linear(784, width), *blocks]
     return nn.Sequential(Scale(), *body, nn.Linear(width, 10))
 
@@ -76,9 +70,9 @@ def train(model, workload, train, test, tick):
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
         with torch.no_grad():
-            score = sum(
-                int((model(x).argmax(-1) == y).sum()) for x, y in tensors(test, workload.batch_size, 0)
-            ) / len(test[0])
+            score = sum(int((model(x).argmax(-1) == y).sum()) for x, y in tensors(test, workload.batch_size, 0)) / len(
+                test[0]
+            )
         if score > best:
             best = score
             torch.save(model.state_dict(), "best.pt")

@@ -44,9 +44,7 @@ class Graph:
         self._graphdef, self._state = nnx.split(node)
         leaves, self._treedef = jax.tree.flatten_with_path(self._state)
         self.paths = [path_of(keys) for keys, _ in leaves]
-        self.boxed_paths = [
-            tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in leaves
-        ]
+        self.boxed_paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in leaves]
         self._key_impls = {i: _key_impl(leaf) for i, (_, leaf) in enumerate(leaves) if _is_key(leaf)}
         self.arrays: Arrays = [_plain(leaf) for _, leaf in leaves]
 

@@ -127,9 +127,7 @@ def fingerprint(program: Any) -> Hashable:
         return tuple(var.aval for var in variables)
 
     def use(atoms: Sequence[Any]) -> Hashable:
-        return tuple(
-            (a.aval, _value_key(a.val)) if isinstance(a, core.Literal) else numbers[a] for a in atoms
-        )
+        return tuple((a.aval, _value_key(a.val)) if isinstance(a, core.Literal) else numbers[a] for a in atoms)
 
     parts = [define([*jaxpr.constvars, *jaxpr.invars]), _value_key(list(getattr(program, "consts", ())))]
     for eqn in jaxpr.eqns:
@@ -144,12 +142,7 @@ def fingerprint(program: Any) -> Hashable:
 def _without_division(eqn: Any) -> Any:
     """`array / 255` as `array * (1 / 255)`. XLA does the same, but only for a constant that it can see."""
     divisor, result = eqn.invars[-1], eqn.outvars[0].aval if eqn.outvars else None
-    if (
-        eqn.primitive.name != "div"
-        or not isinstance(divisor, core.Literal)
-        or result is None
-        or result.size == 1
-    ):
+    if eqn.primitive.name != "div" or not isinstance(divisor, core.Literal) or result is None or result.size == 1:
         return eqn
     if divisor.aval.dtype != np.float32 or divisor.aval.shape or not 1e-30 < abs(float(divisor.val)) < 1e30:
         return eqn

@@ -55,35 +55,34 @@ class KeepBest(Action):
         self.criterion, self._keep, self._weights = criterion, keep, weights
         self.store: Store | None = None
         self._ranking: list[_Ranked] = []
+        # Models on disk from beyond the point that a run resumed at. They stay until they are beaten, since a
+        # run that does not repeat exactly may never be as good again.
+        self._ahead: list[_Ranked] = []
         self._new: tuple[HostArrays, dict[str, Any]] | None = None
 
     def act(self, run: Run) -> None:
-        criterion, ranking = self.criterion, self._ranking
+        criterion, ending = self.criterion, run.status != "running"
         entry = _Ranked(criterion.read(run._row or {}), run.step, run.epoch)
+        known = self._ranking + [each for each in self._ahead if ending or each.step <= run.step]
         if entry.value is not None and criterion.merit(entry.value) > -math.inf:
-            ranking = sorted([*ranking, entry], key=self._order)[: self._keep]
-        elif run.status != "running" and all(each.value is None for each in ranking):
+            ranking = self._top([*known, entry])
+        elif ending and all(each.value is None for each in known):
             if criterion.has_metric:
-                warnings.warn(
-                    "The metric that picks the best model never had a value, so the final model is kept.",
-                    stacklevel=1,
-                )
+                warnings.warn("The metric of the best model never had a value, so the final one is kept.", stacklevel=1)
             entry = entry._replace(value=None)
             ranking = [entry]
-        if entry in ranking:
-            about = {
-                "metric": None if entry.value is None else criterion.name,
-                "mode": criterion.mode,
-                **entry._asdict(),
-            }
-            self._new = (self._weights(), about)
-            self._ranking = ranking
-            self.publish(run)
+        else:
+            ranking = self._top(known)
+        if entry in ranking and (entry not in known or entry.value is None):
+            about = {"metric": None if entry.value is None else criterion.name, "mode": criterion.mode}
+            self._new = (self._weights(), about | entry._asdict())
+        self._ranking, self._ahead = ranking, [each for each in self._ahead if each not in known]
+        self.publish(run)
 
     def commit(self, run: Run) -> None:
         new, self._new = self._new, None
         if self.store:
-            self.store.keep_best([entry.step for entry in self._ranking], new)
+            self.store.keep_best([entry.step for entry in self._ranking + self._ahead], new)
 
     def publish(self, run: Run) -> None:
         for value, step, epoch in self._ranking[:1]:
@@ -92,22 +91,18 @@ class KeepBest(Action):
                 None if value is None else self.criterion.name, value, step, epoch, path, self.criterion.mode
             )
 
-    def forget_all_but(self, steps: list[int]) -> None:
-        self._ranking = [entry for entry in self._ranking if entry.step in steps]
+    def reconcile(self, manifests: list[dict[str, Any]], run: Run) -> None:
+        """Takes up an earlier attempt's ranking from the models that it left on disk."""
+        self.criterion.resolve([about["metric"] for about in manifests if about["metric"]], complete=False)
+        on_disk = [_Ranked(*(about[field] for field in _Ranked._fields)) for about in manifests]
+        self._ahead = [entry for entry in on_disk if entry.step > run.step and run.status == "running"]
+        self._ranking = self._top([entry for entry in on_disk if entry not in self._ahead])
 
-    def state(self) -> Any:
-        return {"metric": self.criterion.name, "ranking": self._ranking}
+    def _top(self, entries: list[_Ranked]) -> list[_Ranked]:
+        """The best ones, and one at most for each step."""
 
-    def restore(self, state: Any) -> None:
-        self.criterion.resolve([state["metric"]] if state["metric"] else [], complete=False)
-        self._ranking = [_Ranked(*entry) for entry in state["ranking"]]
+        def order(entry: _Ranked) -> tuple[float, int]:
+            return (math.inf, -entry.step) if entry.value is None else (-self.criterion.merit(entry.value), entry.step)
 
-    def restore_from_manifests(self, manifests: list[dict[str, Any]]) -> None:
-        for about in manifests:
-            self.restore(
-                {"metric": about["metric"], "ranking": [*self._ranking, [about[f] for f in _Ranked._fields]]}
-            )
-        self._ranking.sort(key=self._order)
-
-    def _order(self, entry: _Ranked) -> tuple[float, int]:
-        return math.inf if entry.value is None else -self.criterion.merit(entry.value), entry.step
+        by_step = {entry.step: entry for entry in sorted(entries, key=order, reverse=True)}
+        return sorted(by_step.values(), key=order)[: self._keep]

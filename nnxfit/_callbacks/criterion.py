@@ -16,9 +16,7 @@ _HIGHER = re.compile(
 
 def check_settings(metric: Any, mode: Any) -> None:
     if metric is not None and not isinstance(metric, str):
-        raise TypeError(
-            f"metric must be a name such as 'accuracy' or 'test/loss', got {checks.brief(metric)}."
-        )
+        raise TypeError(f"metric must be a name such as 'accuracy' or 'test/loss', got {checks.brief(metric)}.")
     if mode not in (None, "min", "max"):
         raise ValueError(f"mode must be 'min', 'max' or None, got {checks.brief(mode)}.")
 
@@ -46,6 +44,11 @@ class Criterion:
 
     def resolve(self, names: list[str], *, complete: bool) -> None:
         """With `complete`, no other name can appear later, and a metric that is absent is an error."""
+        if complete and self.name is not None and self.name not in names:
+            raise ValueError(
+                f"The run has kept its best models by {self.name!r}, and now reports only {some(names, 12)}. "
+                "Report it again, or start a new run."
+            )
         if self.name is not None or not self.has_metric:
             return
         if self._asked is None:
@@ -59,9 +62,7 @@ class Criterion:
         if self.name is None:
             if complete:
                 wanted = (
-                    "Cannot tell which metric decides"
-                    if self._asked is None
-                    else f"No metric is named {self._asked!r}"
+                    "Cannot tell which metric decides" if self._asked is None else f"No metric is named {self._asked!r}"
                 )
                 raise ValueError(
                     f"{wanted}. The run has {some(names, 12)}. Name one, as in best=Best('loss', mode='min')."
@@ -69,9 +70,7 @@ class Criterion:
             return
         self.mode = self.mode or _mode_of(self.name)
         if self.mode is None:
-            raise ValueError(
-                f"Cannot tell whether {self.name!r} should be low or high. Pass mode='min' or mode='max'."
-            )
+            raise ValueError(f"Cannot tell whether {self.name!r} should be low or high. Pass mode='min' or mode='max'.")
 
     def read(self, row: Row) -> float | None:
         """The metric's value in a row, if it is there."""

@@ -39,23 +39,25 @@ class StopEarly(Action):
 
     def __init__(self, settings: EarlyStop, criterion: Criterion) -> None:
         if not criterion.has_metric:
-            raise ValueError(
-                "EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'."
-            )
+            raise ValueError("EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'.")
         self.criterion, self._min_delta = criterion, settings.min_delta
         self._patience = as_period("patience", settings.patience)
-        self._merit, self._improved_at = -math.inf, Progress()
+        self._merit, self._improved_at, self._batches_then = -math.inf, Progress(), 0
 
     def act(self, run: Run) -> None:
         if (value := self.criterion.read(run._row or {})) is None:
             return
         if (merit := self.criterion.merit(value)) > self._merit + self._min_delta:
             self._merit, self._improved_at = merit, run._done
-        elif reached(self._patience, run._done, since=self._improved_at):
+            self._batches_then = run._batches
+            return
+        # An epoch since an improvement is over when the run is as far into the next.
+        done = run._done._replace(epochs=run._done.epochs - (run._batches < self._batches_then))
+        if reached(self._patience, done, since=self._improved_at):
             run.stop()
 
     def state(self) -> Any:
-        return [self._merit, self._improved_at]
+        return [self._merit, self._improved_at, self._batches_then]
 
     def restore(self, state: Any) -> None:
-        self._merit, self._improved_at = state[0], Progress(*state[1])
+        self._merit, self._improved_at, self._batches_then = state[0], Progress(*state[1]), state[2]

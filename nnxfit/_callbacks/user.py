@@ -83,7 +83,7 @@ def _encode(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(
-        f"A callback's state_dict() may hold numbers, strings, arrays, lists, tuples and dicts, got {checks.brief(value)}."
+        f"state_dict() may hold numbers, strings, arrays, lists, tuples and dicts, got {checks.brief(value)}."
     )
 
 

@@ -37,19 +37,14 @@ def require_version(content: dict[str, Any], path: Path) -> None:
 
 
 def write(
-    folder: Path,
-    arrays: dict[graph.Path, np.ndarray],
-    about: dict[str, Any],
-    history: list[Row] | None = None,
+    folder: Path, arrays: dict[graph.Path, np.ndarray], about: dict[str, Any], history: list[Row] | None = None
 ) -> None:
     """Writes under a hidden name, syncs, and renames. An earlier `folder` goes only after that."""
     workspace = folder.with_name(f".{uuid.uuid4().hex}.partial")
     draft = workspace / "checkpoint"
     try:
         workspace.mkdir()
-        storage.write_arrays(
-            draft, {path: a for path, a in arrays.items() if a.size}
-        )  # orbax refuses empty ones
+        storage.write_arrays(draft, {path: a for path, a in arrays.items() if a.size})  # orbax refuses empty ones
         if history is not None:
             (draft / HISTORY).write_text(files.format_rows(history))
         written = sorted(path for path in draft.rglob("*") if path.is_file())
@@ -115,9 +110,7 @@ class Checkpoint:
             self.step = int(self.about["step"])
             self.has_optimizer = self.about["kind"] == "resume"
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise DamagedError(
-                f"Checkpoint {folder} is damaged: {MANIFEST} is incomplete ({error!r})."
-            ) from None
+            raise DamagedError(f"Checkpoint {folder} is damaged: {MANIFEST} is incomplete ({error!r}).") from None
 
     def verify(self) -> None:
         """orbax does not notice every changed byte, so each file is checked against the manifest."""
@@ -128,9 +121,7 @@ class Checkpoint:
                 problem = "is truncated" if found[:1] < expected[:1] else "has changed since it was written"
             else:
                 continue
-            raise DamagedError(
-                f"Checkpoint {self.folder} is damaged: {path.name} {problem}. Restore it from a copy."
-            )
+            raise DamagedError(f"Checkpoint {self.folder} is damaged: {path.name} {problem}. Restore it from a copy.")
 
     def read(self, wanted: dict[graph.Path, Sharding | None]) -> dict[graph.Path, Any]:
         self.verify()

@@ -32,9 +32,7 @@ def save_ckpt(model: nnx.Module, path: PathLike) -> None:
     def write() -> None:
         if folder.exists() and not (folder / format.MANIFEST).is_file():
             if folder.is_file() or any(folder.iterdir()):
-                raise FileExistsError(
-                    f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder."
-                )
+                raise FileExistsError(f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
             folder.rmdir()
         folder.parent.mkdir(parents=True, exist_ok=True)
         format.write(folder, arrays, {"kind": "model", "step": 0})
@@ -165,11 +163,7 @@ def _as_array(value: Any) -> Any:
 def _missing(path: Path, which: str | int) -> str:
     if not path.exists():
         return f"No checkpoint at {path}: the path does not exist. Check it, or pass missing_ok=True."
-    hint = (
-        "which='last' loads the newest that there is"
-        if find(path, "last")
-        else "train with this ckpt_dir first"
-    )
+    hint = "which='last' loads the newest that there is" if find(path, "last") else "train with this ckpt_dir first"
     return f"No checkpoint at {path} for which={which!r}: {hint}."
 
 

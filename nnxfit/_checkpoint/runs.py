@@ -47,11 +47,7 @@ class Record:
 def check_name(argument: str, name: Any) -> str:
     if not isinstance(name, str):
         raise TypeError(f"{argument} must be a string, got {checks.brief(name)}.")
-    if (
-        not name.isprintable()
-        or not 0 < len(name.encode()) <= MAX_NAME_BYTES
-        or re.search(r"^\.|[/\\]", name)
-    ):
+    if not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES or re.search(r"^\.|[/\\]", name):
         raise ValueError(
             f"{argument} becomes a folder's name, so it needs 1 to {MAX_NAME_BYTES} bytes, no slash, no leading "
             f"dot and no control character, got {checks.brief(name)}. Choose the place with ckpt_dir and log_dir."

@@ -55,23 +55,15 @@ class Reader:
 
         def how(keys: Any, _: Any) -> Any:
             sharding = wanted.get(_path(keys))
-            return (
-                ocp.ArrayRestoreArgs(sharding=sharding)
-                if sharding
-                else ocp.RestoreArgs(restore_type=np.ndarray)
-            )
+            return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
 
-        item = jax.tree.map_with_path(
-            lambda keys, _: 0 if _path(keys) in wanted else ocp.PLACEHOLDER, self._tree
-        )
+        item = jax.tree.map_with_path(lambda keys, _: 0 if _path(keys) in wanted else ocp.PLACEHOLDER, self._tree)
         request = ocp.args.PyTreeRestore(item, restore_args=jax.tree.map_with_path(how, self._tree))
         try:
             restored = self._checkpointer.restore(self._folder, args=request)
         except Exception as error:
             raise self._damaged(error) from error
-        return {
-            _path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored) if _path(keys) in wanted
-        }
+        return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored) if _path(keys) in wanted}
 
     def _damaged(self, error: Exception) -> DamagedError:
         return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")

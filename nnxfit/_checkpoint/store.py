@@ -39,21 +39,12 @@ class Store:
         if new is not None:
             self._unwritten[new[1]["step"]] = new
         self._unwritten = {step: each for step, each in self._unwritten.items() if step in steps}
-        self.poll()
-
-    def poll(self) -> None:
-        if not self.busy:
+        if self._job is None or self._job.done():
             self._wait()
             if time.monotonic() - self._best_written_at >= _SECONDS_BETWEEN_BEST_WRITES:
                 self._write_bests()
 
-    @property
-    def busy(self) -> bool:
-        return self._job is not None and not self._job.done()
-
-    def save_point(
-        self, kind: str, keep: int, arrays: HostArrays, about: dict[str, Any], history: list[Row]
-    ) -> None:
+    def save_point(self, kind: str, keep: int, arrays: HostArrays, about: dict[str, Any], history: list[Row]) -> None:
         """Writes a resume point, after the best models that it names, and keeps the last `keep` of its kind."""
         self._wait()
         write_bests, step = self._take_bests(), about["step"]
@@ -97,9 +88,7 @@ class Store:
 
         def write() -> None:
             for step, (arrays, about) in unwritten.items():
-                format.write(
-                    self.folder / runs.checkpoint_name("best", step), arrays, about | {"kind": "model"}
-                )
+                format.write(self.folder / runs.checkpoint_name("best", step), arrays, about | {"kind": "model"})
             self._prune_bests(steps, spare_named=True)
 
         return write

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-
 _PATCH_BYTES = 2**20
 _MAX_KERNEL_POSITIONS = 49
 
@@ -47,12 +46,9 @@ def _convolve_channels_last(params: dict[str, Any], image: jax.Array, kernel: ja
 
 def _result_extent(image: Any, kernel: Any, params: dict[str, Any]) -> list[int]:
     lhs, rhs, _ = params["dimension_numbers"]
-    axes = zip(
-        lhs[2:], rhs[2:], params["padding"], params["rhs_dilation"], params["window_strides"], strict=True
-    )
+    axes = zip(lhs[2:], rhs[2:], params["padding"], params["rhs_dilation"], params["window_strides"], strict=True)
     return [
-        (image.shape[i] + sum(pad) - (kernel.shape[k] - 1) * gap - 1) // stride + 1
-        for i, k, pad, gap, stride in axes
+        (image.shape[i] + sum(pad) - (kernel.shape[k] - 1) * gap - 1) // stride + 1 for i, k, pad, gap, stride in axes
     ]
 
 
@@ -60,9 +56,7 @@ def _is_kernel_gradient(image: Any, kernel: Any, params: dict[str, Any]) -> bool
     """A kernel's gradient is a convolution with a huge window, the cotangent, and a tiny result."""
     window = math.prod(kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
     positions = math.prod(max(extent, 0) for extent in _result_extent(image, kernel, params))
-    plain = params["feature_group_count"] == params["batch_group_count"] == 1 and set(
-        params["lhs_dilation"]
-    ) == {1}
+    plain = params["feature_group_count"] == params["batch_group_count"] == 1 and set(params["lhs_dilation"]) == {1}
     float32 = image.dtype == jnp.float32 and params["preferred_element_type"] in (None, jnp.float32)
     return plain and float32 and image.size > 0 and 0 < positions <= min(window, _MAX_KERNEL_POSITIONS)
 
@@ -71,10 +65,7 @@ def _kernel_gradient(params: dict[str, Any], image: jax.Array, cotangent: jax.Ar
     # As matrix products over a few examples at a time, whose patches stay in the processor's cache.
     lhs, rhs, out = params["dimension_numbers"]
     extent = _result_extent(image, cotangent, params)
-    image, cotangent = (
-        image.transpose(lhs[1], *lhs[2:], lhs[0]),
-        cotangent.transpose(rhs[1], *rhs[2:], rhs[0]),
-    )
+    image, cotangent = (image.transpose(lhs[1], *lhs[2:], lhs[0]), cotangent.transpose(rhs[1], *rhs[2:], rhs[0]))
     (examples, *window, outputs), inputs = cotangent.shape, image.shape[-1]
     columns = math.prod(extent) * inputs
     parts = math.ceil(examples / max(_PATCH_BYTES // (4 * math.prod(window) * columns), 1))
@@ -85,35 +76,23 @@ def _kernel_gradient(params: dict[str, Any], image: jax.Array, cotangent: jax.Ar
         return padded.reshape(parts, size, *array.shape[1:])
 
     def add(total: jax.Array, part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        padded = lax.pad(
-            part[0], np.float32(0), [(0, 0, 0), *((*pad, 0) for pad in params["padding"]), (0, 0, 0)]
-        )
+        padded = lax.pad(part[0], np.float32(0), [(0, 0, 0), *((*pad, 0) for pad in params["padding"]), (0, 0, 0)])
         views = []
         for position in np.ndindex(*extent):
             axes = zip(position, params["window_strides"], window, params["rhs_dilation"], strict=True)
             views.append(
-                padded[
-                    :, *(slice(i * stride, i * stride + (n - 1) * gap + 1, gap) for i, stride, n, gap in axes)
-                ]
+                padded[:, *(slice(i * stride, i * stride + (n - 1) * gap + 1, gap) for i, stride, n, gap in axes)]
             )
         patches = jnp.concatenate(views, axis=-1).reshape(-1, columns)
-        return total + jnp.matmul(
-            patches.T, part[1].reshape(-1, outputs), precision=params["precision"]
-        ), None
+        return total + jnp.matmul(patches.T, part[1].reshape(-1, outputs), precision=params["precision"]), None
 
-    total, _ = lax.scan(
-        add, jnp.zeros((columns, outputs), jnp.float32), (in_parts(image), in_parts(cotangent))
-    )
+    total, _ = lax.scan(add, jnp.zeros((columns, outputs), jnp.float32), (in_parts(image), in_parts(cotangent)))
     return total.reshape(*extent, inputs, outputs).transpose(np.argsort((*out[2:], out[0], out[1])))
 
 
 def _tiles(params: dict[str, Any]) -> bool:
     window = tuple(params["window_dimensions"])
-    return (
-        window == tuple(params["window_strides"])
-        and not np.any(params["padding"])
-        and math.prod(window) <= 16
-    )
+    return window == tuple(params["window_strides"]) and not np.any(params["padding"]) and math.prod(window) <= 16
 
 
 def _max_pool_gradient(window: tuple[int, ...], cotangent: jax.Array, image: jax.Array) -> jax.Array:
@@ -121,9 +100,7 @@ def _max_pool_gradient(window: tuple[int, ...], cotangent: jax.Array, image: jax
     covered = [count * width for count, width in zip(cotangent.shape, window, strict=True)]
     tiled_shape = [n for pair in zip(cotangent.shape, window, strict=True) for n in pair]
     tiled = lax.slice(image, (0,) * image.ndim, covered).reshape(tiled_shape)
-    places = [
-        tuple(s for i in offset for s in (slice(None), slice(i, i + 1))) for offset in np.ndindex(window)
-    ]
+    places = [tuple(s for i in offset for s in (slice(None), slice(i, i + 1))) for offset in np.ndindex(window)]
     best, winner = tiled[places[0]], jnp.zeros((), jnp.int8)
     for number, place in enumerate(places[1:], start=1):
         keeps = best >= tiled[place]  # the first of equal values wins, as in XLA

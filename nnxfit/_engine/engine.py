@@ -50,9 +50,7 @@ class Engine:
         self.graph = self._split()
         require_concrete(self.graph)
         self.layout = Layout(mesh, self.graph.arrays)
-        self.runner = Runner(
-            step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call
-        )
+        self.runner = Runner(step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call)
         self.totals: Totals | None = None
         self._in_flight: deque[tuple[int, Totals]] = deque()
         self._lent_modes: list[tuple[Any, str, Any]] | None = None
@@ -63,9 +61,7 @@ class Engine:
         self.state = devices.place(arrays, shardings, copy=True)
         self.runner.bind(self.graph, self.state)
 
-    def train(
-        self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray
-    ) -> None:
+    def train(self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray) -> None:
         """Starts a step for each value of `progress`, from slot `start` of a block on."""
         steps = np.arange(step, step + len(progress))
         schedule = Schedule.of(len(block[0]), start, epoch, self.seed, steps, steps, progress)

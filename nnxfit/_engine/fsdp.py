@@ -34,11 +34,7 @@ def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024) -> M:
     for i in graph.select(nnx.Param):
         shape = jax.numpy.shape(graph.arrays[i])
         spec = [*shardings[i].spec, *[None] * (len(shape) - len(shardings[i].spec))]
-        free = [
-            axis
-            for axis, size in enumerate(shape)
-            if not spec[axis] and size % layout.mesh.shape[DATA_AXIS] == 0
-        ]
+        free = [axis for axis, size in enumerate(shape) if not spec[axis] and size % layout.mesh.shape[DATA_AXIS] == 0]
         if free and math.prod(shape) >= min_size and DATA_AXIS not in jax.tree.leaves(spec):
             spec[max(free, key=shape.__getitem__)] = DATA_AXIS
             shardings[i] = NamedSharding(layout.mesh, PartitionSpec(*spec))

@@ -38,9 +38,7 @@ class Layout:
                     f"Rename one, or add one of size 1: jax.make_mesh((1, ...), ({DATA_AXIS!r}, ...))."
                 )
             # With Auto axes, the compiler places whatever a model leaves unsaid.
-            self.mesh = Mesh(
-                mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names)
-            )
+            self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
             self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
 
@@ -76,9 +74,7 @@ class Layout:
         }
         for i, path in enumerate(graph.paths):
             if specs[i] is None and trains and path[0] == "1":
-                specs[i] = next(
-                    filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), None
-                )
+                specs[i] = next(filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), None)
             if (spec := specs[i]) and not self._has_axes(spec):
                 raise ValueError(
                     f"{name_of(path)} is sharded as {spec}, and the mesh has only the axes {self.mesh.axis_names}. "
@@ -124,13 +120,9 @@ class Layout:
                 return field
             sizes = enumerate(spec.shares or (spec.size,))
             rows = jnp.concatenate([field[i * segment : i * segment + size] for i, size in sizes])
-            return (
-                jax.lax.with_sharding_constraint(rows, split) if isinstance(rows, jax.core.Tracer) else rows
-            )
+            return jax.lax.with_sharding_constraint(rows, split) if isinstance(rows, jax.core.Tracer) else rows
 
-        return spec.treedef.unflatten(
-            real_rows(f) if b else f for f, b in zip(fields, spec.batched, strict=True)
-        )
+        return spec.treedef.unflatten(real_rows(f) if b else f for f, b in zip(fields, spec.batched, strict=True))
 
     def put(self, block: Block, check: Check | None) -> Arrays:
         """Sends a block to the devices. Each process reads only the rows that its devices hold."""

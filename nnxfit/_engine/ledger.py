@@ -11,7 +11,7 @@ import numpy as np
 
 from nnxfit._base.devices import to_host
 from nnxfit._base.graph import Arrays, Graph
-from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, widen
+from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen
 
 
 class Entry(NamedTuple):
@@ -46,9 +46,7 @@ class _Counter:
         metric = self.graph.merge(list(map(jnp.asarray, arrays)))
         getattr(metric, method)(**inputs)
         after = self.graph.read(metric, arrays)
-        return [
-            jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)
-        ]
+        return [jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)]
 
 
 class Ledger:
@@ -72,20 +70,17 @@ class Ledger:
                 f"A step must report the same metrics, of the same shapes, for every batch. It gave "
                 f"{shapes or self._names} and then {other_shapes or other._names}."
             )
-        losses = [readings[name].values[0] for name in self._sums if "loss" in name.lower()]
         return Entry(
             _vector([value for name in self._sums for value in readings[name].values]),
             _vector([readings[name].value for name in self._latest]),
-            jnp.isfinite(_vector(losses)).all(),
+            jnp.isfinite(_vector(watched_for_nan(readings))).all(),
             [readings[name].inputs for name in self._counters],
         )
 
     def zeros(self) -> Totals:
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         size = sum(math.prod(shape) for _, shapes in self._sums.values() for shape in shapes)
-        tallies = [
-            to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()
-        ]
+        tallies = [to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()]
         high, low, latest = (np.zeros(n, dtype) for n in (size, size, len(self._latest)))
         return Totals(high, low, latest, np.zeros((), np.int32), tallies)
 
@@ -112,9 +107,7 @@ class Ledger:
         """The plain means between two totals on the host, and the latest values."""
         with np.errstate(all="ignore"):
             change = _exact(totals) - (0 if since is None else _exact(since))
-            means = {
-                name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide
-            }
+            means = {name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide}
         return means | dict(zip(self._latest, map(float, totals.latest), strict=True))
 
     def _unpack(self, vector: np.ndarray) -> Iterator[tuple[str, Any, list[np.ndarray]]]:
@@ -134,9 +127,7 @@ def fetch(totals: Totals) -> Totals:
 
 def _vector(values: list[Any]) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    return (
-        jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
-    )
+    return jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
 
 
 def _exact(totals: Totals) -> np.ndarray:

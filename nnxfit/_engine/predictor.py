@@ -39,13 +39,8 @@ def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layou
     run: Any = forward
     if not jax.config.jax_disable_jit:
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
-        placed = (
-            {i: state[i].sharding for i in shapes[0]},
-            jax.tree.map(lambda _: layout.everywhere, shapes[1]),
-        )
-        function = jax.jit(
-            lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed)
-        )
+        placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))
+        function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed))
         key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))
         executable = cache.compiled(key, lambda: function.lower(*state, *fields)).result()
 

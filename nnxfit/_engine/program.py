@@ -29,9 +29,7 @@ class Schedule(NamedTuple):
     slots: Any  # for each slot: step, the number that its key is drawn from, and the bits of its progress
 
     @staticmethod
-    def of(
-        capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any
-    ) -> "Schedule":
+    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "Schedule":
         slots = np.zeros((capacity, 3), np.uint32)
         used = slots[start : start + len(draws)]
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
@@ -67,15 +65,7 @@ class Program:
     """
 
     def __init__(
-        self,
-        trace: Trace,
-        ledger: Ledger,
-        state: Arrays,
-        block: Arrays,
-        layout: Layout,
-        *,
-        looped: bool,
-        donate: bool,
+        self, trace: Trace, ledger: Ledger, state: Arrays, block: Arrays, layout: Layout, *, looped: bool, donate: bool
     ) -> None:
         self._changing = sorted(trace.changes)
         self._fixed = [i for i in range(len(state)) if i not in trace.changes]
@@ -87,9 +77,7 @@ class Program:
         )
 
         def everywhere(tree: Any) -> Any:
-            return jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree
-            )
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
 
         totals = everywhere(ledger.zeros())
         add = jax.make_jaxpr(ledger.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
@@ -109,9 +97,7 @@ class Program:
         """Waits for the compiler."""
         return self._future.result()
 
-    def __call__(
-        self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule
-    ) -> tuple[Arrays, Totals]:
+    def __call__(self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule) -> tuple[Arrays, Totals]:
         changing, fixed = self._separate(state)
         changed, totals = self.executable(changing, totals, fixed, self._constants, block, schedule)
         state = list(state)
@@ -130,9 +116,7 @@ def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[in
         changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, schedule: Schedule
     ) -> Any:
         arrays, vectors = constants
-        scalars = _in_order(
-            [i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)]
-        )
+        scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
 
         def one(i: jax.Array, carry: tuple[Arrays, Totals]) -> tuple[Arrays, Totals]:
             changing, totals = carry
@@ -146,11 +130,7 @@ def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[in
             return jax.tree.structure(carry).unflatten(_typed_like(x, old) for x, old in flat)
 
         start, stop = schedule.bounds[0], schedule.bounds[1]
-        return (
-            jax.lax.fori_loop(start, stop, one, (changing, totals))
-            if looped
-            else one(start, (changing, totals))
-        )
+        return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))
 
     return nnxfit_steps
 
@@ -161,11 +141,7 @@ def _slot(array: jax.Array, i: jax.Array) -> jax.Array:
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
     kind = jax.typeof(new)
-    return (
-        new
-        if kind.dtype == old.dtype and not kind.weak_type
-        else jax.lax.convert_element_type(new, old.dtype)
-    )
+    return new if kind.dtype == old.dtype and not kind.weak_type else jax.lax.convert_element_type(new, old.dtype)
 
 
 def _in_order(positions: list[int], values: Arrays) -> Arrays:

@@ -83,9 +83,7 @@ class Runner:
 
     def typed(self, state: Arrays) -> Arrays:
         """The state in the types that the programs take, which tracing may have widened."""
-        return [
-            x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(state, self._types, strict=True)
-        ]
+        return [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(state, self._types, strict=True)]
 
     def put(self, block: Block) -> Arrays:
         return self._layout.put(block, self._check)
@@ -112,16 +110,13 @@ class Runner:
                 state, _ = self.typed(state), program.executable
             if totals and jax.tree.map(np.shape, totals) != jax.tree.map(np.shape, self.zeros):
                 warnings.warn(
-                    "The step reports other metrics than before the resume, so their means restart.",
-                    stacklevel=1,
+                    "The step reports other metrics than before the resume, so their means restart.", stacklevel=1
                 )
                 totals = None
         with self._layout.active():
             return program(state, totals or self.zeros, block, schedule)
 
-    def _flat_step(
-        self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock
-    ) -> tuple[dict[int, Any], Entry]:
+    def _flat_step(self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock) -> tuple[dict[int, Any], Entry]:
         objects = self._graph.merge(state)
         readings = self._step(objects, self._layout.unpad(fields, spec), clock)
         self.ledger = self.ledger or Ledger(readings)
@@ -144,9 +139,7 @@ class Runner:
             self.looped = self._capacities[spec] > 1
         block = self._layout.block_types(spec, self._capacities[spec])
         assert self.ledger is not None
-        return Program(
-            trace, self.ledger, self._types, block, self._layout, looped=self.looped, donate=self._trains
-        )
+        return Program(trace, self.ledger, self._types, block, self._layout, looped=self.looped, donate=self._trains)
 
     def _widen(self, trace: Trace) -> bool:
         """Gives the state the types that a step gives it, as when a float is added to a Variable(0)."""

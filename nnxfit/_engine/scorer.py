@@ -1,20 +1,15 @@
 """A model's metrics over a whole data set."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from nnxfit._base import devices, jaxprs
 from nnxfit._base.graph import Arrays, Graph
-from nnxfit._engine import cache
-from nnxfit._engine.layout import Layout
 from nnxfit._engine.ledger import Totals, fetch
 from nnxfit._engine.program import Schedule
 from nnxfit._engine.runner import Runner
-from nnxfit.data._fields import BatchSpec
 from nnxfit.data._sources import Cursor, Source
 
 # Training draws its keys from the step, which stays below this.
@@ -35,9 +30,7 @@ class Scorer:
 
     def __init__(self, source: Source, runner: Runner, max_batches: int | None = None) -> None:
         if source.endless and max_batches is None:
-            raise ValueError(
-                f"{source.name} never ends. Remove its .repeat(), or score it with max_batches=."
-            )
+            raise ValueError(f"{source.name} never ends. Remove its .repeat(), or score it with max_batches=.")
         self.source, self._runner, self._max_batches = source, runner, max_batches
 
     def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
@@ -56,12 +49,10 @@ class Scorer:
         runner, done = self._runner, 0
         runner.bind(graph, state)
         recent: deque[Totals] = deque(maxlen=3)
-        for block in self.source.blocks(Cursor(), runner.capacity):
+        for block in self.source.blocks(Cursor(), runner.capacity, self._max_batches):
             count = block.count if self._max_batches is None else min(block.count, self._max_batches - done)
             arrays, draws = runner.put(block), _FIRST_DRAW + np.arange(done, done + count)
-            schedule = Schedule.of(
-                len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress
-            )
+            schedule = Schedule.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
             state, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, schedule)
             recent.append(totals)
             if len(recent) == recent.maxlen:  # keeps blocks from piling up ahead of the device

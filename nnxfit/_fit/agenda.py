@@ -6,11 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-from flax import nnx
-
 from nnxfit._base import cluster, devices
-from nnxfit._base.graph import Arrays, Graph, name_of
+from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._callbacks.best import Best, KeepBest
 from nnxfit._callbacks.checkpoint import Checkpoint, SavePeriodically, SaveResumePoints
@@ -54,9 +51,7 @@ class Agenda:
         evaluations += [callback for callback in callbacks if isinstance(callback, Evaluate)]
         self.sets = [evaluation.name for evaluation in evaluations]
         if len(set(self.sets)) < len(self.sets):
-            raise ValueError(
-                f"Each evaluated set needs a name of its own ('test' is test_ds), got {self.sets}."
-            )
+            raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {self.sets}.")
 
         actions: list[Action] = []
         for each in evaluations:
@@ -64,7 +59,7 @@ class Agenda:
             source, step, check = job.scoring(each.data, label, each.eval_step or eval_step)
             if source.one_shot and each.max_batches is None and each.every != loop.until:
                 raise ValueError(
-                    f"{label} is a generator, which would run dry after one evaluation. Pass the generator "
+                    f"{label} is a generator or iterator, which would run dry after one evaluation. Pass the generator "
                     "function itself, or a list."
                 )
             runner = Runner(step, self._engine.layout, watch, trains=False, check=check)
@@ -129,16 +124,8 @@ class Agenda:
     def _weights(self) -> HostArrays:
         """Exactly what was scored, even if a callback has changed the model since."""
         engine, run = self._engine, self._loop.run
-        name = next(
-            (name for name in self.sets if (self.keep_best.criterion.name or "").startswith(f"{name}/")), ""
-        )
+        name = next((name for name in self.sets if (self.keep_best.criterion.name or "").startswith(f"{name}/")), "")
         step, graph, arrays = self._scored.get(name, (-1, engine.scored_graph, []))
         weights = devices.to_host(arrays if step == run.step else engine.scored_arrays())
-        for i in graph.select(nnx.Param):
-            if np.isnan(weights[i]).any():
-                run.status = "diverged"
-                raise FloatingPointError(
-                    f"{name_of(graph.paths[i])} holds NaN after step {run.step}. Checkpoints from before it are "
-                    "kept. Lower the learning rate, or clip gradients (optax.clip_by_global_norm)."
-                )
+        self._loop.refuse_nan(graph, weights)
         return dict(zip(graph.paths, weights, strict=True))

@@ -44,9 +44,7 @@ def check_order(
                 f"got {checks.brief(optimizer)}. The order is {_ORDER}."
             )
         if train_step is None:
-            raise TypeError(
-                "Several optimizers need a train_step(model, optimizer, batch, clock) that uses them."
-            )
+            raise TypeError("Several optimizers need a train_step(model, optimizer, batch, clock) that uses them.")
     forms = {
         "loss_fn": (loss_fn, f"loss_fn(outputs, labels), in the order {_ORDER}"),
         "eval_step": (eval_step, "eval_step(model, batch)"),
@@ -87,7 +85,7 @@ def refuse_saving(resume: bool, callbacks: list[Any]) -> None:
         raise ValueError(f"{'resume=True' if resume else 'Checkpoint'} needs a ckpt_dir, got None.")
 
 
-def require_agreement(settings: dict[str, Any], model: nnx.Module, callbacks: list[Any]) -> None:
+def require_agreement(model: nnx.Module, callbacks: list[Any], **settings: Any) -> None:
     """Processes that disagree would hang, or silently train different models."""
     if not cluster.several():
         return
@@ -96,6 +94,6 @@ def require_agreement(settings: dict[str, Any], model: nnx.Module, callbacks: li
     weights = 0
     for array in local:
         weights = zlib.crc32(devices.to_host([array])[0].tobytes(), weights)
-    periods = [(type(c).__name__, getattr(c, "every", None), getattr(c, "after", None)) for c in callbacks]
+    periods = [(type(c).__name__, *(getattr(c, k, None) for k in ("every", "after", "max_batches"))) for c in callbacks]
     derived = {"the callbacks": periods, "the model's initial state (a checksum; use one seed)": weights}
     cluster.require_equal({name: repr(value) for name, value in (settings | derived).items()})

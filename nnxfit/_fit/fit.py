@@ -13,10 +13,11 @@ from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._callbacks.best import Best
 from nnxfit._checkpoint.runs import check_name
 from nnxfit._engine.engine import Engine
-from nnxfit._fit import arguments, resume as resuming
+from nnxfit._fit import arguments
+from nnxfit._fit import resume as resuming
+from nnxfit._fit.agenda import Agenda
 from nnxfit._fit.folders import Folders
 from nnxfit._fit.job import plan_job
-from nnxfit._fit.agenda import Agenda
 from nnxfit._loop.feed import Feed
 from nnxfit._loop.loop import Loop
 from nnxfit._loop.period import Period, as_period
@@ -99,20 +100,11 @@ def fit(
     log_root = None if log_dir is None else local_path("log_dir", log_dir)
     if ckpt_root is None:
         arguments.refuse_saving(resume, callbacks)
-    settings = {
-        "the run's length": until,
-        "eval_freq": eval_freq,
-        "batch_size": batch_size,
-        "seed": seed,
-        "best": best,
-    }
-    settings |= {
-        "log_name": log_name,
-        "resume": resume,
-        "steps_per_call": steps_per_call,
-        "ckpt_dir": ckpt_root,
-    }
-    arguments.require_agreement(settings | {"having test_ds": test_ds is not None}, model, callbacks)
+    arguments.require_agreement(
+        model, callbacks, until=until, eval_freq=eval_freq, batch_size=batch_size, seed=seed, best=best,
+        log_name=log_name, resume=resume, steps_per_call=steps_per_call, ckpt_dir=ckpt_root,
+        has_log_dir=log_root is not None, has_test_ds=test_ds is not None,
+    )  # fmt: skip
 
     job = plan_job(model, train_ds, optimizer, loss_fn, train_step, batch_size, until, seed)
     engine = Engine(

@@ -24,12 +24,7 @@ def stored_path(path: ArrayPath) -> ArrayPath:
 
 class Folders:
     def __init__(
-        self,
-        loop: Loop,
-        log_name: str,
-        ckpt_root: Path | None,
-        log_root: Path | None,
-        identity: dict[str, Any],
+        self, loop: Loop, log_name: str, ckpt_root: Path | None, log_root: Path | None, identity: dict[str, Any]
     ) -> None:
         self._loop, self._run = loop, loop.run
         self.ckpt_root, self._log_root = ckpt_root, log_root
@@ -67,11 +62,13 @@ class Folders:
         arrays = dict(zip(map(stored_path, graph.paths), state, strict=True))
         arrays |= {("totals", *path): array for path, array in by_path(totals).items()}
         arrays = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
+        self._loop.refuse_nan(graph, list(arrays.values()))
+        self.record.identity["data"] = self._loop.feed.source.describe()
         about = {
             "step": host["done"]["steps"],
             "loop": host,
             "loaders": cluster.gather(host["cursor"].state),
-            "identity": self.record.identity,
+            "identity": dict(self.record.identity),
         }
         if self._store:
             self._store.save_point(kind, keep, arrays, about, list(self._run.history))
@@ -110,8 +107,9 @@ class Folders:
             if signalled:
                 raise
             error.add_note(f"The run could not be saved after this: {failure}")
-        if signalled:
-            cluster.gather(None)  # no process leaves, and so takes the job down, before the point is on disk
+        finally:
+            if signalled:
+                cluster.gather(None)  # no process leaves, and so takes the job down, before the point is on disk
 
     def release(self) -> None:
         self._run._write_best = self._run._lend = self._run._row = None

@@ -12,10 +12,12 @@ from nnxfit._engine.layout import Check
 from nnxfit._fit.arguments import is_transformation
 from nnxfit._loop.period import Period
 from nnxfit._report.parameters import count_parameters
-from nnxfit._steps.complete import Step, for_scoring, for_training, named_optimizers, set_train_mode
+from nnxfit._steps import classes
+from nnxfit._steps.complete import Step, for_training, named_optimizers, set_train_mode
 from nnxfit._steps.gradient import GradientStep, TrainStep
 from nnxfit._steps.natural import NaturalStep
-from nnxfit._steps.supervised import Supervised, objective_score
+from nnxfit._steps.scoring import Scoring, plan_scoring
+from nnxfit._steps.supervised import Supervised
 from nnxfit.data._fields import labelled, to_numpy
 from nnxfit.data._sources import Source, open_source
 from nnxfit.optim import _rules
@@ -42,24 +44,14 @@ class Job:
     def set_mode(self, model: nnx.Module) -> None:
         set_train_mode(model, self.wrt)
 
-    def scoring(
-        self, data: Any, name: str, eval_step: Callable[..., Any] | None
-    ) -> tuple[Source, Step, Check | None]:
-        convert = labelled if eval_step is None and self.objective is None else to_numpy
-        source = open_source(data, name, self.batch_size, convert)
-        if self.batch_size and self.check and convert is labelled:
-            _require_same_rank(self.source, source)
-        if eval_step is not None:
-            return source, for_scoring(lambda model, batch, clock: eval_step(model, batch)), None
-        if self.objective is not None:
-            return source, for_scoring(objective_score(self.objective, source.first)), None
-        supervised = Supervised(self.loss_fn, source.first)
-        return source, for_scoring(supervised.score), supervised.check
+    def scoring(self, data: Any, name: str, eval_step: Callable[..., Any] | None) -> Scoring:
+        scoring = plan_scoring(data, name, self.batch_size, eval_step, self.objective, self.loss_fn)
+        if self.batch_size and self.check and scoring.check:
+            _require_same_rank(self.source, scoring.source)
+        return scoring
 
     def facts(self) -> dict[str, str]:
-        total, trained = (
-            count_parameters(self.model, only) for only in (nnx.Any(nnx.Param, self.wrt), self.wrt)
-        )
+        total, trained = (count_parameters(self.model, only) for only in (nnx.Any(nnx.Param, self.wrt), self.wrt))
         model = f"{type(self.model).__name__}, {counted(total, 'parameter')}"
         epoch = f", {counted(self.source.steps, 'step')} an epoch" if self.source.steps else ""
         shares = ", a share from each process" if self.source.shares > 1 else ""
@@ -86,9 +78,7 @@ def plan_job(
     if optimizer is None:
         steps = _total_steps(source, until)
         if steps is None and not is_ours:
-            raise ValueError(
-                "The run's length in steps is unknown, so a custom train_step needs an optimizer=."
-            )
+            raise ValueError("The run's length in steps is unknown, so a custom train_step needs an optimizer=.")
         optimizer = default_optimizer(steps)
     if is_transformation(optimizer):
         optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
@@ -105,9 +95,12 @@ def plan_job(
 
     check = None
     objective = train_step.objective if isinstance(train_step, GradientStep) and loss_fn is None else None
-    if train_step is None and loss_fn is None and "fisher_sample" in anatomy(optimizer.tx).extra_arguments():
+    default_loss = loss_fn in (None, classes.loss_fn)
+    if train_step is None and default_loss and "fisher_sample" in anatomy(optimizer.tx).extra_arguments():
         train_step = NaturalStep(Supervised(None))
     if isinstance(train_step, NaturalStep):
+        if not default_loss and train_step.loss.loss_fn is None:
+            raise ValueError("The step would not train on loss_fn. Pass it as natural_gradient_step(loss_fn, ...).")
         supervised = Supervised(train_step.loss.loss_fn)  # its own, since it remembers this model's outputs
         loss_fn = loss_fn or supervised.loss_fn
         train_step, check = replace(train_step, loss=supervised), supervised.check
@@ -122,8 +115,8 @@ def _check_length(source: Source, until: Period) -> None:
         raise ValueError("train_ds never ends, so it has no epochs. Pass until=Period(steps=...).")
     if until.epochs and until.epochs > 1 and source.one_shot:
         raise ValueError(
-            f"train_ds is a generator, which would run dry in epoch 2 of {until.epochs}. Pass the generator "
-            "function itself, or until=Period(steps=...) if it is endless."
+            f"train_ds is a generator or iterator, which would run dry in epoch 2 of {until.epochs}. Pass a list, "
+            "the generator function itself, or until=Period(steps=...) if it is endless."
         )
 
 

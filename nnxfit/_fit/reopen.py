@@ -17,18 +17,13 @@ def load_run(path: PathLike) -> Run:
     given = local_path("path", path)
     folder = next((p for p in (given, *runs.newest_first(given)) if (p / runs.RECORD).is_file()), None)
     if folder is None:
-        raise FileNotFoundError(
-            f"No run at {given}: expected a folder with {runs.RECORD}, or a root of such folders."
-        )
+        raise FileNotFoundError(f"No run at {given}: expected a folder with {runs.RECORD}, or a root of such folders.")
     record, run = runs.Record.read(folder), Run()
     run.status, run._done, run.epoch = record.status, Progress(**record.done), record.epoch
     run.ckpt_dir, run.log_dir = (
-        None if name is None else local_path("path", folder / name)
-        for name in (record.ckpt_dir, record.log_dir)
+        None if name is None else local_path("path", folder / name) for name in (record.ckpt_dir, record.log_dir)
     )
-    points = (
-        runs.checkpoints(run.ckpt_dir, "resume", "step") if run.ckpt_dir and run.ckpt_dir.is_dir() else []
-    )
+    points = runs.checkpoints(run.ckpt_dir, "resume", "step") if run.ckpt_dir and run.ckpt_dir.is_dir() else []
     places = [place / format.HISTORY for place in (run.log_dir, folder, run.ckpt_dir, *points) if place]
     run._set_history(next((files.read_rows(place) for place in places if place.is_file()), []))
 

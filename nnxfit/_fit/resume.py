@@ -28,9 +28,7 @@ from nnxfit.optim._anatomy import anatomy
 
 def identity(job: Job, best: Best, seed: int) -> dict[str, Any]:
     """What must stay the same over a resume, beside the shapes of the model and the optimizer."""
-    parts = [
-        part for each in named_optimizers(job.optimizer).values() for part in anatomy(each.tx).describe()
-    ]
+    parts = [part for each in named_optimizers(job.optimizer).values() for part in anatomy(each.tx).describe()]
     return {
         "run": {"seed": seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
         "data": job.source.describe(),
@@ -56,9 +54,7 @@ def take_up_newest(loop: Loop, folders: Folders, keep_best: KeepBest) -> None:
     _restore_arrays(loop, checkpoint, _changes(about["identity"], folders.record.identity))
     loop.restore(about["loop"])
     loop.run._set_history(checkpoint.history())
-    keep_best.forget_all_but(
-        cluster.on_leader(lambda: list(map(runs.step_of, runs.checkpoints(folder, "best"))))
-    )
+    keep_best.reconcile(cluster.on_leader(lambda: _best_models(folder)), loop.run)
     if loop.run.status == "running":
         _restore_position(loop, about, folders.record.identity)
 
@@ -78,6 +74,8 @@ def _choose(loop: Loop, folders: Folders) -> tuple[str | None, str | None]:
         if record and over and not any(runs.step_of(p) == record.done["steps"] for p in points):
             return folder.name, None
         if points:
+            if record and record.status in ("finished", "stopped") and runs.step_of(points[0]) < record.done["steps"]:
+                _warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
             return folder.name, _newest_sound(points).name
         if record and record.status in ("finished", "stopped"):
             raise ValueError(
@@ -88,6 +86,20 @@ def _choose(loop: Loop, folders: Folders) -> tuple[str | None, str | None]:
         folders.lock.release()
         folders.lock, folders.record.created = None, time.time_ns()
     return None, None
+
+
+def _best_models(folder: Path) -> list[dict[str, Any]]:
+    """The scores of the best models that are sound. A damaged one may be beaten or written again."""
+    found = []
+    for path in runs.checkpoints(folder, "best"):
+        try:
+            checkpoint = format.Checkpoint(path)
+            checkpoint.verify()
+        except DamagedError as error:
+            _warn(str(error))
+        else:
+            found.append({key: checkpoint.about[key] for key in ("metric", "value", "step", "epoch")})
+    return found
 
 
 def _newest_sound(points: list[Path]) -> Path:
@@ -114,12 +126,8 @@ def _changes(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
     ]
     # Another release of optax may name the same parts differently.
     if there["optax"] == here["optax"] and there["optimizer"] != here["optimizer"]:
-        was, now = (
-            [p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there))
-        )
-        found.append(
-            f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}"
-        )
+        was, now = ([p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there)))
+        found.append(f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}")
     return found
 
 
@@ -137,8 +145,7 @@ def _restore_arrays(loop: Loop, checkpoint: format.Checkpoint, changes: list[str
     saved = {path: kind for path, kind in checkpoint.types.items() if path[0] != "totals"}
     ours = dict(zip(paths, map(type_of, engine.state), strict=True))
     _refuse(
-        checkpoint.folder.parent,
-        changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)}),
+        checkpoint.folder.parent, changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)})
     )
 
     shardings = [array.sharding for array in engine.state]
@@ -164,13 +171,9 @@ def _restore_position(loop: Loop, about: dict[str, Any], here: dict[str, Any]) -
         )
     if there["shares"] != here["shares"]:
         feed.cursor = Cursor(feed.cursor.epoch)
-        _warn(
-            f"The data is shared out between the processes in another way, so epoch {feed.cursor.epoch} starts over."
-        )
+        _warn(f"The data is shared out between the processes in another way, so epoch {feed.cursor.epoch} starts over.")
         return
-    feed.cursor = feed.cursor._replace(
-        state=about["loaders"][jax.process_index() if here["shares"] > 1 else 0]
-    )
+    feed.cursor = feed.cursor._replace(state=about["loaders"][jax.process_index() if here["shares"] > 1 else 0])
     if feed.source.replays:
         _warn(
             f"train_ds cannot seek, so {feed.cursor.batches:,} batches of epoch {feed.cursor.epoch} are read again and "
@@ -185,14 +188,11 @@ def _reopen_finished(loop: Loop, folders: Folders, folder: Path, keep_best: Keep
     _refuse(folder, _changes(runs.Record.read(folder).identity, folders.record.identity))
     run._done, run.epoch, run.status = earlier._done, earlier.epoch, earlier.status
     run._set_history(earlier.history)
-    kept = [format.Checkpoint(path).about for path in runs.checkpoints(folder, "best")]
-    keep_best.restore_from_manifests(kept)
+    keep_best.reconcile(_best_models(folder), run)
     if earlier.best and earlier.best.path:
         fill(run._model, earlier.best.path)
         loop.engine.reread()
-        _warn(
-            f"The run {text.place(folder)} has ended and kept no last state, so the model gets its best one."
-        )
+        _warn(f"The run {text.place(folder)} has ended and kept no last state, so the model gets its best one.")
 
 
 def _warn(message: str) -> None:

@@ -1,12 +1,14 @@
 """The training loop."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax import nnx
 
 from nnxfit._base import cluster
-from nnxfit._base.graph import Arrays, Graph
+from nnxfit._base.graph import Arrays, Graph, name_of
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.ledger import Totals, fetch
@@ -91,9 +93,7 @@ class Loop:
                 progress = self.progress(np.arange(count), size)
                 self.engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
         ends_epoch = feed.consume(count)
-        run._done = Progress(
-            done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds
-        )
+        run._done = Progress(done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds)
 
     def _wait(self, before: Progress) -> Boundary:
         totals, ledger = self._settle(), self.engine.runner.ledger
@@ -104,47 +104,53 @@ class Loop:
         run, before, done = self.run, boundary.before, self.run._done
         self._unfinished = boundary
         self._fallback = self.snapshot()
-        due = [action for action in self.actions if action.is_due(before, done)]
-        run._row, run._images, run._lend = {}, {}, self.engine.lend
+        run._row, run._images, run._lend, run._batches = {}, {}, self.engine.lend, self.feed.cursor.batches
         run.metrics.update({f"train/{name}": value for name, value in boundary.train.items()})
+        due = [action for action in self.actions if action.is_due(before, done)]
+        last = reached(self.until, done)
 
-        scheduled = done.epochs > before.epochs or crossed(self._rows_every, before, done)
-        closes_row = scheduled or reached(self.until, done) or any(a.stage == Stage.EVALUATE for a in due)
-        if closes_row:
-            run._record("train", boundary.train)
-        evaluations = [action for action in self.actions if action.stage == Stage.EVALUATE]
-        scored = evaluations if reached(self.until, done) else [a for a in evaluations if a in due]
-        self._each(scored + [a for a in due if a.stage in (Stage.CALLBACK, Stage.EARLY_STOP)], "act")
-        if reached(self.until, done):
+        measured = last or done.epochs > before.epochs or crossed(self._rows_every, before, done)
+        measured |= any(action.stage == Stage.EVALUATE for action in due)
+        if measured:
+            self._measure(boundary, self.actions if last else due)
+        self._perform(due, Stage.CALLBACK)
+        self._perform(due, Stage.EARLY_STOP)
+        if last:
             run.status = "finished"
         elif any(cluster.gather(run._stopping)):
-            run.status, closes_row = "stopped", True
-            run._record("train", boundary.train)
-            self._each([action for action in evaluations if action not in scored], "act")
-        self._each([action for action in due if action.stage == Stage.SAVE], "act")
+            run.status, measured = "stopped", True
+            self._measure(boundary, [action for action in self.actions if action not in due])
+        self._perform(due, Stage.SAVE)
 
         row, run._row = {"step": done.steps, "epoch": run.epoch, **run._row}, None
         self._unfinished = self._fallback = run._lend = None
-        if closes_row:
+        if measured:
             self.engine.totals = self._glanced = None
         self._report(row)
-        self._each(due, "commit")
+        with self._watch("saving"):
+            for action in due:
+                cluster.together(partial(action.commit, run))
 
-    def _each(self, actions: list[Action], method: str) -> None:
+    def _measure(self, boundary: Boundary, actions: list[Action]) -> None:
+        self.run._record("train", boundary.train)
+        self._perform(actions, Stage.EVALUATE)
+
+    def _perform(self, actions: list[Action], stage: Stage) -> None:
         for action in actions:
-            with self._watch(_ACTIVITIES[action.stage]):
-                cluster.together(lambda: getattr(action, method)(self.run))  # noqa: B023
-                self.engine.take_up()
+            if action.stage == stage:
+                with self._watch(_ACTIVITIES[stage]):
+                    cluster.together(partial(action.act, self.run))
+                    self.engine.take_up()
 
     def _report(self, row: dict[str, Any]) -> None:
-        run = self.run
-        if len(row) > 2:
+        run, has_values = self.run, len(row) > 2
+        if has_values:
             # A run that resumes with no steps left to do may come back to its last row.
             again = run.history and run.history[-1]["step"] == row["step"]
             run.history.append(run.history.pop() | row if again else row)
-        if len(row) > 2 or run._images:
-            run.timing = self._watch.read()
-            self._tell(lambda reporter: reporter.row(run, row, run._images))
+        run.timing = self._watch.read()
+        # All processes take part, even where a callback has logged on one of them alone.
+        self._tell(lambda reporter: reporter.row(run, row, run._images) if has_values or run._images else None)
 
     def _glance(self, step: int, totals: Totals) -> None:
         """Looks at a call that has already finished, so the device is not held up."""
@@ -169,12 +175,21 @@ class Loop:
 
     def _finite(self, totals: Totals) -> Totals:
         if totals.failed_at:
-            self.run.status = "diverged"
-            raise FloatingPointError(
-                f"The loss became NaN or infinite at step {totals.failed_at}. Checkpoints from before it are kept. "
-                "Lower the learning rate, clip gradients (optax.clip_by_global_norm), or look for NaN in the data."
-            )
+            self._diverge(f"The loss became NaN or infinite at step {totals.failed_at}.")
         return totals
+
+    def refuse_nan(self, graph: Graph, host_arrays: Arrays) -> None:
+        """Keeps out of every checkpoint the weights that the last update, or an unreported loss, has ruined."""
+        for i in graph.select(nnx.Param):
+            if np.isnan(host_arrays[i]).any():
+                self._diverge(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {self.run.step}.")
+
+    def _diverge(self, how: str) -> None:
+        self.run.status = "diverged"
+        raise FloatingPointError(
+            f"{how} Checkpoints from before it are kept. Lower the learning rate, clip gradients "
+            "(optax.clip_by_global_norm), or look for NaN in the data."
+        )
 
     @property
     def is_between_steps(self) -> bool:
@@ -190,9 +205,7 @@ class Loop:
         if unit == "epochs":
             batches = self.feed.cursor.batches
             # A stream that has no length is taken to be as long as its earlier epochs.
-            length = (
-                self.feed.source.steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
-            )
+            length = self.feed.source.steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
             return np.minimum((done.epochs + np.minimum((batches + ahead) / length, 1)) / amount, 1)
         per_step = {"steps": 1, "samples": batch_size, "seconds": 0}[unit]
         return np.minimum((getattr(done, unit) + ahead * per_step) / amount, 1)
@@ -235,9 +248,4 @@ def is_over(status: str | None, earlier_until: str, done: Progress, until: Perio
     return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
 
 
-_ACTIVITIES = {
-    Stage.EVALUATE: "scoring",
-    Stage.CALLBACK: "callbacks",
-    Stage.EARLY_STOP: "other",
-    Stage.SAVE: "saving",
-}
+_ACTIVITIES = {Stage.EVALUATE: "scoring", Stage.CALLBACK: "callbacks", Stage.EARLY_STOP: "other", Stage.SAVE: "saving"}

@@ -35,9 +35,7 @@ class Period:
     def __post_init__(self) -> None:
         given = [unit for unit in Progress._fields if getattr(self, unit) is not None]
         if len(given) != 1:
-            raise ValueError(
-                f"Period takes exactly one of {', '.join(Progress._fields)}, got {given or 'none'}."
-            )
+            raise ValueError(f"Period takes exactly one of {', '.join(Progress._fields)}, got {given or 'none'}.")
         (unit,) = given
         check = checks.positive if unit == "seconds" else checks.whole
         object.__setattr__(self, unit, check(unit, getattr(self, unit)))

@@ -27,8 +27,5 @@ class Pulse:
             seconds, signal = opinions[0][0], max(opinion[1] for opinion in opinions)
             self._signals.received = self._signals.received or signal
             pace = (step - self._step) / max(seconds - self.seconds, 1e-6)
-            self._step, self._stride = (
-                step,
-                min(int(pace * _SECONDS_BETWEEN_AGREEMENTS), 2 * self._stride + 1),
-            )
+            self._step, self._stride = (step, min(int(pace * _SECONDS_BETWEEN_AGREEMENTS), 2 * self._stride + 1))
         self.seconds, self.signalled = seconds, bool(signal)

@@ -50,6 +50,7 @@ class Run:
         self.timing: dict[str, float] = {}
         self._model, self._optimizer = model, optimizer
         self._done = Progress()
+        self._batches = 0  # done in the present epoch
         self._best: BestModel | None = None
         self._stopping = False
         self._resumable = False
@@ -94,11 +95,7 @@ class Run:
         if self._row is None:
             raise RuntimeError("run.log works inside a callback, while the run is going.")
         for name, value in {**(values or {}), **named}.items():
-            if (
-                not isinstance(name, str)
-                or name in ("step", "epoch")
-                or not 0 < len(name) <= _MAX_METRIC_NAME
-            ):
+            if not isinstance(name, str) or name in ("step", "epoch") or not 0 < len(name) <= _MAX_METRIC_NAME:
                 raise ValueError(
                     f"A logged name must be a string of 1 to {_MAX_METRIC_NAME} characters, other than 'step' and "
                     f"'epoch', got {checks.brief(name)}."

@@ -26,9 +26,7 @@ class Console(Reporter):
         sets: the names of the data sets whose rows get a line.
     """
 
-    def __init__(
-        self, facts: dict[str, str], epochs: int | None, progress: Callable[[], Any], sets: list[str]
-    ) -> None:
+    def __init__(self, facts: dict[str, str], epochs: int | None, progress: Callable[[], Any], sets: list[str]) -> None:
         self._facts, self._epochs, self._progress, self._sets = facts, epochs, progress, sets
         self._bar: Any = None
         self._started = False
@@ -58,20 +56,14 @@ class Console(Reporter):
             self._say(f"{self._epoch(run)}  step {step:,}  {self._progress():.0%}  {self._pace(run, recent)}")
 
     def row(self, run: Run, row: Row, images: dict[str, np.ndarray]) -> None:
-        shown = {
-            k: v for k, v in row.items() if k.partition("/")[0] in self._sets and not isinstance(v, list)
-        }
+        shown = {k: v for k, v in row.items() if k.partition("/")[0] in self._sets and not isinstance(v, list)}
         if not shown:
             return
-        values = "  ".join(
-            f"{printable(k)} {number(v)}" for k, v in shown.items() if "learning_rate" not in k
-        )
+        values = "  ".join(f"{printable(k)} {number(v)}" for k, v in shown.items() if "learning_rate" not in k)
         best = run._best is not None and run._best.step == run.step and run._best.value is not None
         self._say(f"{self._epoch(run)}  step {run.step:,}  {values}{'  * best' * best}")
         if self._bar is not None:
-            self._redraw(
-                run, {k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")}
-            )
+            self._redraw(run, {k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")})
 
     def close(self, run: Run) -> None:
         if self._bar is not None:
@@ -108,11 +100,7 @@ class Console(Reporter):
         self._bar.update(max(float(self._progress()) - self._bar.n, 0))
 
     def _epoch(self, run: Run) -> str:
-        return (
-            f"epoch {run.epoch:>{len(str(self._epochs))}}/{self._epochs}"
-            if self._epochs
-            else f"epoch {run.epoch}"
-        )
+        return f"epoch {run.epoch:>{len(str(self._epochs))}}/{self._epochs}" if self._epochs else f"epoch {run.epoch}"
 
     def _pace(self, run: Run, recent: dict[str, float]) -> str:
         now = time.monotonic()
@@ -120,9 +108,7 @@ class Console(Reporter):
             self._rate = (run._done.samples - self._mark.samples) / max(now - self._marked_at, 1e-9)
             self._mark, self._marked_at = run._done, now
         rates = [f"lr {value:.2e}" for name, value in recent.items() if name.startswith("learning_rate")]
-        metrics = [
-            f"{printable(k)} {number(v)}" for k, v in recent.items() if not k.startswith("learning_rate")
-        ]
+        metrics = [f"{printable(k)} {number(v)}" for k, v in recent.items() if not k.startswith("learning_rate")]
         return ", ".join([*metrics[:_METRICS_IN_THE_BAR], *rates, f"{self._rate:,.0f} ex/s"])
 
     def _say(self, text: str) -> None:

@@ -29,9 +29,7 @@ def plain(hparams: Any) -> dict[str, Any]:
             raise ValueError(f"hparams may be nested at most {MAX_DEPTH} deep. Does one contain itself?")
         is_array = hasattr(value, "__array__") and not isinstance(value, type)
         if budget < 0 or (is_array and math.prod(np.shape(value)) > budget):
-            raise ValueError(
-                f"hparams may hold at most {MAX_VALUES:,} values. Leave data and weights out of them."
-            )
+            raise ValueError(f"hparams may hold at most {MAX_VALUES:,} values. Leave data and weights out of them.")
         if (fields := _fields(value)) is not None:
             return _with_text_keys({key: convert(item, depth + 1) for key, item in fields.items()})
         if isinstance(value, list | tuple | set | frozenset):

@@ -33,9 +33,7 @@ class TensorBoard(Reporter):
         self._tb = _import_tensorboardx()
         assert run.log_dir is not None
         # The suffix keeps two writers that open within one second apart, and in order.
-        self._writer = self._tb.event_file_writer.EventsWriter(
-            str(run.log_dir / "events"), f".{time.time_ns()}"
-        )
+        self._writer = self._tb.event_file_writer.EventsWriter(str(run.log_dir / "events"), f".{time.time_ns()}")
         marker = self._tb.proto.event_pb2.SessionLog
         # TensorBoard's Python reader ignores the first such marker, so a fresh run has one too.
         self._write(self._first_step, session_log=marker(status=marker.START))
@@ -67,10 +65,7 @@ class TensorBoard(Reporter):
 
     def _throughput(self, run: Run) -> float:
         """Examples a second since the last row, over the time spent stepping and waiting for data."""
-        samples, seconds = (
-            run._done.samples,
-            sum(run.timing.get(k, 0) for k in ("stepping", "waiting for data")),
-        )
+        samples, seconds = (run._done.samples, sum(run.timing.get(k, 0) for k in ("stepping", "waiting for data")))
         (earlier_samples, earlier_seconds), self._mark = self._mark, (samples, seconds)
         return (samples - earlier_samples) / max(seconds - earlier_seconds, 1e-9)
 

@@ -91,9 +91,7 @@ def label_problem(logits: Shape, labels: np.ndarray, form: Form) -> str | None:
     return None
 
 
-def loss_fn(
-    logits: jax.Array, labels: jax.Array, epoch: Any = None
-) -> tuple[jax.Array, dict[str, jax.Array]]:
+def loss_fn(logits: jax.Array, labels: jax.Array, epoch: Any = None) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The default loss: mean cross-entropy, in float32.
 
     Labels are class numbers shaped (N,) or (N, 1), or one-hot rows. A single logit stands for two classes.

@@ -55,9 +55,7 @@ class Differentiable:
                 if "fisher_sample" in missing
                 else "a train_step of your own that calls optimizer.update(model, grads, name=...)"
             )
-            raise ValueError(
-                f"The optimizer needs the arguments {missing}, which this step lacks. Pass {advice}."
-            )
+            raise ValueError(f"The optimizer needs the arguments {missing}, which this step lacks. Pass {advice}.")
         if changes:
             self._graph.write(self._model, replaced(self.arrays, changes))
         self._optimizer.update(self._model, offered["grad"], **{name: offered[name] for name in needed})
@@ -76,9 +74,7 @@ class GradientStep:
     microbatches: int = 1
     bfloat16: bool = False
 
-    def __call__(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock
-    ) -> dict[str, Any]:
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
         pure = Differentiable(model, optimizer)
         size = spec_of(batch).size
 
@@ -128,14 +124,9 @@ def gradient_step(objective: Objective, *, microbatches: int = 1, compute_dtype:
     return GradientStep(objective, checks.whole("microbatches", microbatches), dtype == jnp.bfloat16)
 
 
-def _products_in_bfloat16(
-    name: str, operands: list[Any], params: dict[str, Any]
-) -> Callable[..., Any] | None:
+def _products_in_bfloat16(name: str, operands: list[Any], params: dict[str, Any]) -> Callable[..., Any] | None:
     # Done on the traced program, this reaches every layer and every bare `@`, and changes no other type.
-    primitive = {
-        "dot_general": jax.lax.dot_general_p,
-        "conv_general_dilated": jax.lax.conv_general_dilated_p,
-    }.get(name)
+    primitive = {"dot_general": jax.lax.dot_general_p, "conv_general_dilated": jax.lax.conv_general_dilated_p}.get(name)
     if primitive is None or any(x.dtype != jnp.float32 for x in operands):
         return None
     params = params | {"preferred_element_type": jnp.dtype(params["preferred_element_type"] or jnp.float32)}

@@ -32,10 +32,7 @@ def _squared_error_sqrt(outputs: Any, noise: Any) -> Any:
     return jax.tree.map(lambda z: z * (2 / z.size) ** 0.5, noise)
 
 
-_HESSIAN_SQRTS: dict[str, HessianSqrt] = {
-    "cross_entropy": _cross_entropy_sqrt,
-    "squared_error": _squared_error_sqrt,
-}
+_HESSIAN_SQRTS: dict[str, HessianSqrt] = {"cross_entropy": _cross_entropy_sqrt, "squared_error": _squared_error_sqrt}
 
 
 @dataclass(frozen=True)
@@ -43,9 +40,7 @@ class NaturalStep:
     loss: Supervised
     hessian_sqrt: HessianSqrt = _cross_entropy_sqrt
 
-    def __call__(
-        self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock
-    ) -> dict[str, Any]:
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
         pure = Differentiable(model, optimizer)
         if "fisher_sample" not in anatomy(optimizer.tx).extra_arguments():
             raise ValueError(
@@ -64,9 +59,7 @@ class NaturalStep:
         def fisher_sample() -> Any:
             leaves, structure = jax.tree.flatten(outputs)
             keys = jax.random.split(clock.key, len(leaves))
-            noise = structure.unflatten(
-                jax.random.normal(k, x.shape) for k, x in zip(keys, leaves, strict=True)
-            )
+            noise = structure.unflatten(jax.random.normal(k, x.shape) for k, x in zip(keys, leaves, strict=True))
             scaled = jax.tree.map(lambda z, x: z.astype(x.dtype), self.hessian_sqrt(outputs, noise), outputs)
             return nnx.as_pure(pure.as_state(pull_back(scaled)[0]))
 

@@ -93,6 +93,13 @@ def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]
     return readings
 
 
+def watched_for_nan(readings: dict[str, Reading]) -> list[Any]:
+    """What ends a run if it is not finite: the loss, or else whatever is named like one, or else every mean."""
+    means = {name: r.values[0] for name, r in readings.items() if isinstance(r, Sum) and r.finish is divide}
+    losses = [total for name, total in means.items() if name.rpartition("/")[2] in ("loss", "total_loss")]
+    return losses or [total for name, total in means.items() if "loss" in name.lower()] or list(means.values())
+
+
 def loss_and_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
     """The two parts of what a loss function or an objective returns."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})

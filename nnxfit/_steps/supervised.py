@@ -1,17 +1,18 @@
 """The steps of a job with inputs, labels and a loss function."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+import optax
 
 from nnxfit._steps import classes
 from nnxfit._steps.clock import Clock
-from nnxfit._steps.readings import loss_and_metrics, with_loss
+from nnxfit._steps.readings import loss_and_metrics, total_and_count, with_loss
 from nnxfit.data._fields import inputs_and_labels
 
 
@@ -33,7 +34,7 @@ class Supervised:
     def score(self, model: Any, batch: Any, clock: Clock) -> dict[str, Any]:
         inputs, labels = inputs_and_labels(batch)
         outputs = model(inputs)
-        return self.accuracy(outputs, labels) | with_loss(*self.of_outputs(outputs, labels, clock))
+        return self._accuracy(outputs, labels, clock) | with_loss(*self.of_outputs(outputs, labels, clock))
 
     def of_outputs(self, outputs: Any, labels: Any, clock: Clock) -> tuple[Any, dict[str, Any]]:
         if self._is_default:
@@ -52,11 +53,16 @@ class Supervised:
                 f"{outputs.shape}."
             ) from error
 
-    def accuracy(self, outputs: Any, labels: Any) -> dict[str, Any]:
+    def _accuracy(self, outputs: Any, labels: Any, clock: Clock) -> dict[str, Any]:
         """Accuracy where the targets are classes, else nothing."""
-        if self._is_default or self._are_classes(outputs, labels):
-            return {"accuracy": classes.accuracy(outputs, labels)}
-        return {}
+        if not self._is_default:
+            if not _are_classes(outputs, labels, inputs_and_labels(self._first_batch)[1]):
+                return {}
+            if classes.label_form(outputs.shape, labels.shape) == "binary":
+                # One output is a probability, and not a logit, if the loss is content with 0 for the class 0.
+                loss, _ = self.of_outputs(*optax.tree.zeros_like((outputs, labels)), clock)
+                outputs = outputs - jnp.where(total_and_count(loss, 1)[0] > 1e-3, 0, 0.5)
+        return {"accuracy": classes.accuracy(outputs, labels)}
 
     def check(self, batch: Any) -> None:
         """Refuses labels that the default loss cannot take. `batch` is on the host, and of any length."""
@@ -65,46 +71,56 @@ class Supervised:
             if problem := classes.label_problem(shape, inputs_and_labels(batch)[1], form):
                 raise ValueError(problem)
 
-    def _are_classes(self, outputs: Any, labels: Any) -> bool:
-        if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):
-            return False
-        if (form := classes.label_form(outputs.shape, labels.shape)) is None:
-            return False
-        values = inputs_and_labels(self._first_batch)[1]
-        if form == "index" and values.dtype.kind in "iu":
-            return bool(values.max() < outputs.shape[-1])
-        return classes.label_problem(outputs.shape, values, form) is None
-
 
 def objective_score(objective: Callable[..., Any], first_batch: Any) -> Callable[[Any, Any, Clock], Any]:
-    """The default score of a job that has its own objective.
+    """The default score of a job with its own objective: that objective, in eval mode.
 
-    A plain classifier gets cross-entropy and accuracy, free of the objective's penalties and augmentation.
-    Any other job gets its objective, in eval mode.
+    Accuracy is added only where the objective is seen to call a classifier on the inputs as they are. After
+    any scaling, augmentation or masking of its own, the outputs might not go with the labels.
     """
 
     def score(model: Any, batch: Any, clock: Clock) -> dict[str, Any]:
-        if _is_classifier(model, first_batch):
-            return Supervised(None).score(model, batch, clock)
-        return with_loss(*loss_and_metrics(objective(model, batch, clock)))
+        with _noting_calls(model) as calls:
+            metrics = with_loss(*loss_and_metrics(objective(model, batch, clock)))
+        try:
+            (inputs, labels), values = inputs_and_labels(batch), inputs_and_labels(first_batch)[1]
+        except (TypeError, ValueError):  # the batch has no labels
+            return metrics
+        for arguments, logits in calls[:1]:
+            plain = len(arguments) == 1 and arguments[0] is inputs and len(jax.tree.leaves(batch)) == 2
+            if plain and _are_classes(logits, labels, values) and logits.ndim == 2 and logits.shape[-1] > 1:
+                return {"accuracy": classes.accuracy(logits, labels)} | metrics
+        return metrics
 
     return score
 
 
-def _is_classifier(model: Any, batch: Any) -> bool:
-    if len(jax.tree.leaves(batch)) != 2:
-        return False
+@contextmanager
+def _noting_calls(model: Any) -> Iterator[list[tuple[tuple[Any, ...], Any]]]:
+    """Collects the arguments and outputs of each `model(...)`. The model is the trace's own copy."""
+    calls, own_type = [], type(model)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        calls.append((args, own_type.__call__(self, *args, **kwargs)))
+        return calls[-1][1]
+
+    if callable(model):
+        object.__setattr__(model, "__class__", type(own_type)(own_type.__name__, (own_type,), {"__call__": call}))
     try:
-        inputs, labels = inputs_and_labels(batch)
-        logits = jax.eval_shape(lambda x: nnx.clone(model)(x), inputs).shape
-    except (
-        TypeError,
-        ValueError,
-        AttributeError,
-    ):  # the batch has no labels, or the model is called otherwise
+        yield calls
+    finally:
+        object.__setattr__(model, "__class__", own_type)
+
+
+def _are_classes(outputs: Any, labels: Any, values: np.ndarray) -> bool:
+    """Whether labels, of which `values` are some on the host, name the classes of these outputs."""
+    if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):
         return False
-    form = classes.label_form(logits, labels.shape) if 0 < len(logits) <= 2 else None
-    return form is not None and classes.label_problem(logits, labels, form) is None
+    if (form := classes.label_form(outputs.shape, labels.shape)) is None:
+        return False
+    if form == "index" and values.dtype.kind in "iu":
+        return bool(values.max() < outputs.shape[-1])
+    return classes.label_problem(outputs.shape, values, form) is None
 
 
 def _with_epoch(loss_fn: Callable[..., Any]) -> Callable[[Any, Any, Any], Any]:

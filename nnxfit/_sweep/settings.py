@@ -20,9 +20,7 @@ _READABLE_CHARACTERS = 60
 def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, Any]]:
     """Each run's hparams, by its name."""
     if isinstance(settings, Mapping):
-        axes = [
-            list(v) if isinstance(v, list | tuple | range | np.ndarray) else [v] for v in settings.values()
-        ]
+        axes = [list(v) if isinstance(v, list | tuple | range | np.ndarray) else [v] for v in settings.values()]
         if (count := math.prod(map(len, axes))) > MAX_RUNS:
             raise ValueError(f"The grid has {count:,} settings, past the limit of {MAX_RUNS:,}.")
         settings = [dict(zip(settings, values, strict=True)) for values in itertools.product(*axes)]
@@ -30,9 +28,7 @@ def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, An
     if not all(isinstance(each, Mapping) for each in settings):
         raise TypeError("settings must be a grid, such as {'lr': [0.01, 0.1]}, or a list of dicts.")
     if seeds is not None and (isinstance(seeds, int) or any("seed" in each for each in settings)):
-        raise ValueError(
-            "Give the seeds once: as a list, such as seeds=range(3), or as 'seed' in the settings."
-        )
+        raise ValueError("Give the seeds once: as a list, such as seeds=range(3), or as 'seed' in the settings.")
     chosen = None if seeds is None else list(seeds)
     runs = [
         {**each, "seed": checks.seed(seed)}
@@ -61,6 +57,4 @@ def _name(run: dict[str, Any]) -> str:
             "Sweep over names, and look the objects up in build."
         )
     readable = re.sub(r"[^A-Za-z0-9=,.+-]+", "_", ",".join(f"{key}={flat[key]}" for key in sorted(flat)))
-    return (
-        f"{readable[:_READABLE_CHARACTERS].lstrip('.')}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-    )
+    return f"{readable[:_READABLE_CHARACTERS].lstrip('.')}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"

@@ -15,6 +15,7 @@ from nnxfit._fit.reopen import load_run
 from nnxfit._loop.run import Run
 from nnxfit._sweep.settings import expand
 from nnxfit._sweep.table import Sweep, outcome
+from nnxfit.data._batches import is_whole_set
 
 Build = Callable[[dict[str, Any]], Any]
 
@@ -57,14 +58,12 @@ def sweep(
     if cluster.several():
         raise ValueError("A sweep's processes work apart. Start them without jax.distributed.initialize().")
     if taken := [key for key in _SET_BY_THE_SWEEP if key in fit_arguments]:
-        raise TypeError(
-            f"sweep sets {', '.join(taken)} for each run. Use name=, seeds= and the settings instead."
-        )
+        raise TypeError(f"sweep sets {', '.join(taken)} for each run. Use name=, seeds= and the settings instead.")
     planned = expand(settings, seeds)
     root = local_path("ckpt_dir", ckpt_dir) / runs.check_name("name", name)
     shared = {"train_ds": train_ds, "test_ds": test_ds, "ckpt_dir": root, "progress": False, **fit_arguments}
     shared["log_dir"] = None if log_dir is None else local_path("log_dir", log_dir) / name
-    _require_same_arguments(root, fit_arguments)
+    _require_same_arguments(root, shared | {"build": build})
 
     ended: dict[str, Run] = {}
     while True:
@@ -72,15 +71,15 @@ def sweep(
             if (claim := runs.try_lock(root / f".{log_name}.lock")) is None:
                 continue
             try:
-                ended[log_name] = _see_through(build, planned[log_name], log_name, shared)
+                earlier = _newest(root, log_name)
+                reused = earlier if earlier and earlier.status in _ENDED else None
+                ended[log_name] = reused or _train(build, planned[log_name], log_name, shared, earlier)
             finally:
                 claim.release()
             if progress:
                 about = ", ".join(f"{key}={value}" for key, value in planned[log_name].items())
-                print(
-                    text.printable(f"[{len(ended)}/{len(planned)}] {about}: {outcome(ended[log_name])}"),
-                    flush=True,
-                )
+                result = outcome(ended[log_name]) + (" (done earlier)" if reused else "")
+                print(text.printable(f"[{len(ended)}/{len(planned)}] {about}: {result}"), flush=True)
         if len(ended) == len(planned) or not wait:
             return Sweep([(hparams, ended.get(log_name)) for log_name, hparams in planned.items()])
         time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -96,20 +95,12 @@ def fit_arguments_from(built: Any) -> dict[str, Any]:
     )
 
 
-def _see_through(build: Build, hparams: dict[str, Any], log_name: str, shared: dict[str, Any]) -> Run:
-    """The ended run of this name, which is done or resumed first if need be."""
-    root = shared["ckpt_dir"]
-    earlier = _newest(root, log_name)
-    if earlier and earlier.status in _ENDED:
-        return earlier
+def _train(build: Build, hparams: dict[str, Any], log_name: str, shared: dict[str, Any], earlier: Run | None) -> Run:
     resume = bool(earlier and earlier.ckpt_dir and runs.checkpoints(earlier.ckpt_dir, "resume", "step"))
     arguments = shared | fit_arguments_from(build(dict(hparams)))
     with suppress(FloatingPointError):  # the run's record says that it diverged
-        fit(
-            **arguments
-            | {"log_name": log_name, "hparams": hparams, "seed": hparams["seed"], "resume": resume}
-        )
-    run = _newest(root, log_name)
+        fit(**arguments | {"log_name": log_name, "hparams": hparams, "seed": hparams["seed"], "resume": resume})
+    run = _newest(shared["ckpt_dir"], log_name)
     if run is None or run.status not in _ENDED:
         raise RuntimeError(f"The run {log_name} was cut short. Call the sweep again to go on.")
     return run
@@ -121,8 +112,15 @@ def _newest(root: Path, log_name: str) -> Run | None:
 
 
 def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
-    """Keeps runs of another length or batch size from passing as done."""
+    """Keeps the runs of another job from passing as done, as far as names and shapes can tell."""
     ours = {key: repr(fit_arguments[key]) for key in _MUST_STAY if key in fit_arguments}
+    for key in ("build", "loss_fn", "eval_step"):
+        if (function := fit_arguments.get(key)) is not None:
+            ours[key] = getattr(function, "__name__", type(function).__name__)
+    for key in ("train_ds", "test_ds"):
+        if is_whole_set(data := fit_arguments[key]):
+            fields = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
+            ours[key] = str([tuple(field.shape) for field in fields if hasattr(field, "shape")])
     root.mkdir(parents=True, exist_ok=True)
     path = root / "sweep.json"
     if not path.exists() or not runs.newest_first(root):

@@ -45,9 +45,7 @@ class Sweep:
         sound = [run for _, run in self.runs if run.status != "diverged"]
         metrics = {_score(run)[0] for run in sound} or {_FALLBACK_METRIC}
         if len(metrics) > 1:
-            raise ValueError(
-                f"The runs are scored by different metrics, {sorted(metrics)}, and cannot be ranked."
-            )
+            raise ValueError(f"The runs are scored by different metrics, {sorted(metrics)}, and cannot be ranked.")
         (self.metric,) = metrics
         sign = -1 if any(run.best and run.best.metric and run.best.mode == "max" for run in sound) else 1
 
@@ -69,11 +67,7 @@ class Sweep:
                 "pending": pending,
             }
             ranked.append(
-                (
-                    (math.isnan(mean), row["diverged"] != 0, 0 if math.isnan(mean) else sign * mean),
-                    row,
-                    scored,
-                )
+                ((math.isnan(mean), row["diverged"] != 0, 0 if math.isnan(mean) else sign * mean), row, scored)
             )
         ranked.sort(key=lambda entry: entry[0])
         self.rows: list[dict[str, Any]] = [row for _, row, _ in ranked]
@@ -107,9 +101,7 @@ class Sweep:
                 label = ", ".join(f"{column}={setting[column]}" for column in columns if column in setting)
                 labels.append(literal(label + (f" ({row['diverged']} diverged)" if row["diverged"] else "")))
             axes.set_yticks(range(len(labels)), labels)
-            axes.set(
-                xlabel=literal(f"{self.metric} (each seed, and the mean)"), ylim=(len(labels) - 0.5, -0.5)
-            )
+            axes.set(xlabel=literal(f"{self.metric} (each seed, and the mean)"), ylim=(len(labels) - 0.5, -0.5))
         return drawn
 
     def _settings(self) -> tuple[list[str], list[dict[str, Any]]]:

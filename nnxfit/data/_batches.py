@@ -71,8 +71,7 @@ class Batches:
             raise ValueError("The data set is empty: it has no examples.")
         if len(self) == 0:
             raise ValueError(
-                f"drop_remainder=True leaves no batch of {batch_size} among {self._size} examples. "
-                "Lower batch_size."
+                f"drop_remainder=True leaves no batch of {batch_size} among {self._size} examples. Lower batch_size."
             )
 
     def __len__(self) -> int:

@@ -47,9 +47,7 @@ def _read_split(folder: Path, split: str) -> Split:
 
 
 def _find(folder: Path, split: str, kind: str) -> Path:
-    pattern = re.compile(
-        rf"((?!\.).*[-_])?({_SPLITS[split]})[-_]{kind}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE
-    )
+    pattern = re.compile(rf"((?!\.).*[-_])?({_SPLITS[split]})[-_]{kind}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
     found = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name) and path.is_file())
     if not found:
         example = f"{_SPLITS[split].split('|')[0]}-{kind}-idx{3 if kind == 'images' else 1}-ubyte"

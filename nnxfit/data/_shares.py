@@ -14,19 +14,18 @@ from nnxfit.data._fields import BatchSpec
 _BATCHES_AGREED_AT_ONCE = 16
 
 
-def agree(items: Iterator[Item], template: BatchSpec, own_shares: bool, name: str) -> Iterator[Item]:
+def agree(items: Iterator[Item], template: BatchSpec, state: Any, own_shares: bool, name: str) -> Iterator[Item]:
     """Batches whose specs are the same on every process, until the last process runs out.
 
     With `own_shares`, a global batch is all processes' batches joined, and a process that has run out
     adds no rows. Otherwise all must see the same batches.
     """
     group: list[Item] = []
-    state = None
 
     def pull() -> list[Any]:
         taken = itertools.islice(items, _BATCHES_AGREED_AT_ONCE)
         group[:] = (item._replace(leaves=[np.array(leaf) for leaf in item.leaves]) for item in taken)
-        return [item.spec.resized(0).shapes + ((item.spec.size,),) for item in group]
+        return [(*item.spec.resized(0).shapes, (item.spec.size,)) for item in group]
 
     while any(offers := cluster.together(pull)):
         for step, offered in enumerate(itertools.zip_longest(*offers)):

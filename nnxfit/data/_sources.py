@@ -2,7 +2,6 @@
 
 import base64
 import collections
-import inspect
 import itertools
 import math
 import sys
@@ -47,6 +46,7 @@ class Source:
 
     def __init__(self, name: str, convert: Convert) -> None:
         self.name, self._convert = name, convert
+        self._sizes: set[int] = set()
 
     @cached_property
     def first(self) -> Any:
@@ -64,13 +64,15 @@ class Source:
 
     def describe(self) -> dict[str, Any]:
         """What must stay the same for a cursor to mean the same."""
-        return {"batches in an epoch": self.steps}
+        # Where sizes vary, that of the first batch is a matter of chance.
+        regular = {"batch size": self.specs[0].size} if len(self._sizes) <= 2 else {}
+        return regular | {"batches in an epoch": self.steps}
 
-    def blocks(self, cursor: Cursor, capacity: Capacity) -> Iterator[Block]:
-        """The rest of the cursor's epoch."""
-        items = self._items(cursor)
+    def blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None = None) -> Iterator[Block]:
+        """The rest of the cursor's epoch. A loader is asked for `limit` batches at most."""
+        items = itertools.islice(self._items(cursor), limit)
         if cluster.several():  # all processes must cut the same blocks, so no clock has a say
-            agreed = _shares.agree(items, spec_of(self.first), self.shares > 1, self.name)
+            agreed = _shares.agree(items, spec_of(self.first), cursor.state, self.shares > 1, self.name)
             return _blocks.pack(agreed, capacity, math.inf)
         return _blocks.pack(items, capacity, _FILL_SECONDS)
 
@@ -85,6 +87,7 @@ class Source:
             signature = (treedef, *[(leaf.shape, leaf.dtype) for leaf in leaves])
             if (spec := specs.get(signature)) is None:
                 spec = specs[signature] = self._spec_of(batch)
+                self._sizes.add(spec.size)
             if spec.size:
                 yield Item(leaves, spec, state)
 
@@ -117,16 +120,15 @@ class _Indexed(Source):
     def __init__(self, name: str, convert: Convert, batches: Batches) -> None:
         super().__init__(name, convert)
         self._data, self.arrays, self._batch_size = batches, batches._arrays, batches.batch_size
-        self.endless = batches._size >= sys.maxsize  # how grain says it
-        if self.endless:
-            raise ValueError(
-                f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch()."
-            )
-        # Examples may be augmented at random as they are read, so only arrays are compared by content.
-        spread = np.linspace(0, batches._size - 1, 16).astype(int) if self.arrays is not None else None
-        self._find_shares(
-            lambda: (np.array(batches._size), None if spread is None else batches._take(spread))
-        )
+        if batches._size >= sys.maxsize:  # how grain says it
+            raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
+
+        def sample() -> Any:
+            rows = batches._take(np.linspace(0, batches._size - 1, 32).astype(int))
+            # The inputs of examples may be augmented at random as they are read, and so prove nothing.
+            return np.array(batches._size), rows[1] if self.arrays is None and convert is labelled else rows
+
+        self._find_shares(sample)
         batches.batch_size = self._local_size(batches.batch_size)
         self.steps = max(cluster.gather(len(batches)))
         self._examples = sum(cluster.gather(batches._size)) if self.shares > 1 else batches._size
@@ -145,14 +147,14 @@ class _Indexed(Source):
     def describe(self) -> dict[str, Any]:
         order = self._data._seed if self._data._shuffle else "none"
         sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
-        return sizes | super().describe()
+        return super().describe() | sizes
 
     def _batches(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
         return ((batch, None) for batch in self._data.epoch(cursor.epoch, cursor.batches))
 
-    def blocks(self, cursor: Cursor, capacity: Capacity) -> Iterator[Block]:
+    def blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None = None) -> Iterator[Block]:
         if self.shares > 1 or (self.arrays is None and not cluster.several()):
-            yield from super().blocks(cursor, capacity)
+            yield from super().blocks(cursor, capacity, limit)
             return
         order, specs = self._data._order(cursor.epoch), self.specs
         size, at = specs[0].size, cursor.batches
@@ -160,12 +162,10 @@ class _Indexed(Source):
         while at < len(self._data):
             spec = specs[0 if at < full else 1]
             slots = capacity(spec)
-            count = min(slots, full - at) or 1
+            count = min(slots, full - at, limit or slots) or 1
             indices = order[at * size : (at + count) * size].reshape(count, spec.size)
             at += count
-            yield Block(
-                spec, count, self._reader(indices, slots, spec), [None] * count, at == len(self._data)
-            )
+            yield Block(spec, count, self._reader(indices, slots, spec), [None] * count, at == len(self._data))
 
     def _reader(self, indices: np.ndarray, slots: int, spec: BatchSpec) -> Callable[[int, int], list[Any]]:
         """Reads only the rows asked for, so that each process reads its own part of a batch."""
@@ -197,9 +197,6 @@ class _Listed(Source):
                 return batch
         raise self._empty()
 
-    def describe(self) -> dict[str, Any]:
-        return {"batch size": self.specs[0].size} | super().describe()
-
     def _batches(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
         # The state is the next index, which runs ahead of the cursor's count where batches are empty.
         return ((self._convert(self._data[i]), i + 1) for i in range(cursor.state or 0, len(self._data)))
@@ -211,14 +208,14 @@ class _Stream(Source):
     def __init__(self, name: str, convert: Convert, data: Any, batch_size: int | None) -> None:
         super().__init__(name, convert)
         self._open = (lambda: iter(data)) if hasattr(data, "__iter__") else (lambda: iter(data()))
-        self.one_shot = inspect.isgenerator(data)
+        # An iterator class of the user's may start over in __iter__. Python's own never do.
+        self.one_shot = isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
         self.endless = hasattr(data, "cardinality") and data.cardinality() == _TF_INFINITE_CARDINALITY
         # The iterator that is opened to look at the data goes on to serve the first epoch.
         self._iterator: Iterator[Any] | None = self._open()
         self.replays = not hasattr(self._iterator, "get_state")
         self._held: list[Any] = []
         self._find_shares(lambda: self._hold(1)[0])
-        self._batch_size = batch_size
         self._rows = batch_size and self._local_size(batch_size)
         self.steps = max(cluster.gather(_length(data, self._rows))) or None
 
@@ -229,9 +226,6 @@ class _Stream(Source):
         while not spec_of(batch := self._hold(1)[0]).size:
             self._held.clear()
         return batch
-
-    def describe(self) -> dict[str, Any]:
-        return {"batch size": self._batch_size or self.specs[0].size} | super().describe()
 
     def _hold(self, count: int) -> list[Any]:
         assert self._iterator is not None
@@ -301,8 +295,7 @@ def open_source(
     if hasattr(data, "__iter__") or callable(data):
         return _Stream(name, convert, data, batch_size)
     raise TypeError(
-        f"{name} must be arrays, an iterable of batches or a function that returns one, "
-        f"got {checks.brief(data)}."
+        f"{name} must be arrays, an iterable of batches or a function that returns one, got {checks.brief(data)}."
     )
 
 

@@ -50,8 +50,7 @@ def load(
         if "tensorflow" not in str(error).lower():
             raise
         raise ImportError(
-            f"TFDS needs TensorFlow to prepare {name}, or to read it from TFRecord files: "
-            "pip install tensorflow-cpu."
+            f"TFDS needs TensorFlow to prepare {name}, or to read it from TFRecord files: pip install tensorflow-cpu."
         ) from error
     return parts[0] if isinstance(split, str) else tuple(parts)
 

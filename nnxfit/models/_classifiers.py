@@ -59,13 +59,9 @@ class ConvNet(nnx.Module):
     ) -> None:
         if pooling not in ("max", "mean"):
             raise ValueError(f"pooling must be 'max' or 'mean', got {pooling!r}.")
-        widths = [
-            checks.whole("filters", filters) << scale for scale in range(checks.whole("scales", scales))
-        ]
+        widths = [checks.whole("filters", filters) << scale for scale in range(checks.whole("scales", scales))]
         pairs = itertools.pairwise([channels, *widths])
-        self.scales = nnx.List(
-            [nnx.Sequential(ConvBlock(a, b, rngs), ConvBlock(b, b, rngs)) for a, b in pairs]
-        )
+        self.scales = nnx.List([nnx.Sequential(ConvBlock(a, b, rngs), ConvBlock(b, b, rngs)) for a, b in pairs])
         self.head = nnx.Linear(widths[-1], classes, rngs=rngs)
         self.pooling = pooling
 

@@ -18,9 +18,7 @@ class DnCNN(nnx.Module):
 
     def __init__(self, channels: int = 1, *, depth: int = 17, filters: int = 64, rngs: nnx.Rngs) -> None:
         self.first = nnx.Conv(channels, filters, (3, 3), rngs=rngs)
-        self.blocks = nnx.List(
-            [ConvBlock(filters, filters, rngs) for _ in range(checks.whole("depth", depth, 2) - 2)]
-        )
+        self.blocks = nnx.List([ConvBlock(filters, filters, rngs) for _ in range(checks.whole("depth", depth, 2) - 2)])
         self.last = conv(filters, channels, rngs)
         self.last.kernel[...] *= 0.01  # start close to the identity, which is already a fair denoiser
 

@@ -17,9 +17,7 @@ class WideResNet(nnx.Module):
         width: the factor on the groups' widths of 16, 32 and 64.
     """
 
-    def __init__(
-        self, channels: int, classes: int, *, depth: int = 28, width: int = 2, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, channels: int, classes: int, *, depth: int = 28, width: int = 2, rngs: nnx.Rngs) -> None:
         per_group, rest = divmod(checks.whole("depth", depth, 10) - 4, 6)
         if rest:
             raise ValueError(f"depth must be 6n + 4, such as 16, 22 or 28, got {depth}.")

@@ -129,12 +129,7 @@ def _chained_rates(chain: Part, state: Any) -> dict[str, Any] | None:
         elif rates is None or product is None:
             product = None
         elif rates and product:
-            product = {
-                a or b: x * y
-                for a, x in product.items()
-                for b, y in rates.items()
-                if a == b or not a or not b
-            }
+            product = {a or b: x * y for a, x in product.items() for b, y in rates.items() if a == b or not a or not b}
         else:
             product = rates or product
     return product

@@ -56,9 +56,7 @@ def constrain(project: Projection, only: Any = nnx.Param) -> optax.GradientTrans
                 return step
             target = projected[name] = jnp.asarray(project((param + step).astype(param.dtype)), param.dtype)
             if target.shape != param.shape:
-                raise ValueError(
-                    f"A constraint must keep the shape of {name}, {param.shape}, got {target.shape}."
-                )
+                raise ValueError(f"A constraint must keep the shape of {name}, {param.shape}, got {target.shape}.")
             return (target - param).astype(step.dtype)
 
         updates = jax.tree.map_with_path(redirect, updates, params)

@@ -31,9 +31,7 @@ class PreconditionState(NamedTuple):
     estimate: Any
 
 
-def precondition(
-    preconditioner: Preconditioner, *, sample_every: int = 1
-) -> optax.GradientTransformationExtraArgs:
+def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
     """Preconditions each update with the present estimate, and then takes in a sample of the Fisher.
 
     It goes first in an `optax.chain`, before momentum and the learning rate.
@@ -50,12 +48,7 @@ def precondition(
         return PreconditionState(jnp.zeros((), jnp.int32), preconditioner.init(params))
 
     def update(
-        updates: Any,
-        state: PreconditionState,
-        params: Any = None,
-        *,
-        fisher_sample: Callable[[], Any],
-        **_: Any,
+        updates: Any, state: PreconditionState, params: Any = None, *, fisher_sample: Callable[[], Any], **_: Any
     ) -> tuple[Any, PreconditionState]:
         def consume(estimate: Any) -> Any:
             return preconditioner.consume(fisher_sample(), estimate)
@@ -75,9 +68,7 @@ class DiagonalState(NamedTuple):
     variance: Any
 
 
-def diagonal_fisher(
-    *, decay: float = 0.95, damping: float = 1e-2, max_norm: float | None = 1.5
-) -> Preconditioner:
+def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-2, max_norm: float | None = 1.5) -> Preconditioner:
     """Divides each element by its mean squared sample plus `damping`. Before any sample, it does nothing.
 
     Args:

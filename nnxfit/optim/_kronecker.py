@@ -58,9 +58,7 @@ def kronecker_fisher(
 
     def transform(updates: Any, state: KroneckerState) -> Any:
         kernels, rest = _separate(updates)
-        return _rejoin(
-            updates, list(map(_multiply, kernels, state.inverses)), diagonal.transform(rest, state.rest)
-        )
+        return _rejoin(updates, list(map(_multiply, kernels, state.inverses)), diagonal.transform(rest, state.rest))
 
     def consume(sample: Any, state: KroneckerState) -> KroneckerState:
         kernels, rest = _separate(sample)

@@ -16,9 +16,7 @@ def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
         return f"The optimizer's filter wrt={optimizer.wrt!r} matches nothing in the model, so nothing would train."
     advice = "Build it for this one: nnx.Optimizer(model, tx, wrt=nnx.Param)."
     try:
-        needed = {
-            path: leaf.shape for path, leaf in by_path(jax.eval_shape(optimizer.tx.init, params)).items()
-        }
+        needed = {path: leaf.shape for path, leaf in by_path(jax.eval_shape(optimizer.tx.init, params)).items()}
     except ValueError as error:
         return f"The optimizer was built for another model ({error}). {advice}"
     held = {path: leaf.shape for path, leaf in by_path(optimizer.opt_state).items()}
@@ -27,11 +25,7 @@ def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
         for path in needed | held
         if held.get(path) != needed.get(path)
     ]
-    return (
-        f"The optimizer was built for another model: {some(differences, 2, '; ')}. {advice}"
-        if differences
-        else None
-    )
+    return f"The optimizer was built for another model: {some(differences, 2, '; ')}. {advice}" if differences else None
 
 
 def check_order(tx: optax.GradientTransformation) -> None:

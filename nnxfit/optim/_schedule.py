@@ -58,13 +58,9 @@ def _follow_clock() -> optax.GradientTransformationExtraArgs:
     rise = optax.linear_schedule(0.1, 1, _WARMUP_STEPS_IF_LENGTH_UNKNOWN)
     fall = optax.cosine_decay_schedule(_DEFAULT_RATE, 1, alpha=0.01)
 
-    def update(
-        updates: Any, state: Any, params: Any = None, *, clock: Any, **_: Any
-    ) -> tuple[Any, ClockedState]:
+    def update(updates: Any, state: Any, params: Any = None, *, clock: Any, **_: Any) -> tuple[Any, ClockedState]:
         rate = jnp.asarray(rise(clock.step) * fall(clock.progress), jnp.float32)
-        return optax.tree.cast_like(optax.tree.scale(-rate, updates), updates), ClockedState(
-            {"learning_rate": rate}
-        )
+        return optax.tree.cast_like(optax.tree.scale(-rate, updates), updates), ClockedState({"learning_rate": rate})
 
     def init(params: Any) -> ClockedState:
         return ClockedState({"learning_rate": jnp.zeros((), jnp.float32)})

@@ -28,9 +28,7 @@ def membership_tests(target: np.ndarray, masks: np.ndarray, scores: np.ndarray) 
         )
     tests = {}
     for suffix, fixed in (("", False), (", fixed variance", True)):
-        (z_in, deviation_in), (z_out, deviation_out) = (
-            _standardise(target, x, fixed) for x in (inside, outside)
-        )
+        (z_in, deviation_in), (z_out, deviation_out) = (_standardise(target, x, fixed) for x in (inside, outside))
         tests["online" + suffix] = (z_out**2 - z_in**2) / 2 + np.log(deviation_out / deviation_in)
         tests["offline" + suffix] = z_out
     return dict(sorted(tests.items(), key=lambda test: "offline" in test[0])) | {"global threshold": target}

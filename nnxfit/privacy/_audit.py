@@ -40,9 +40,7 @@ class Audit:
         self.masks, self.scores, self._fprs = masks, scores, fprs
         members = masks if target is None else target[0][None]
         if not (members.any(axis=1) & ~members.all(axis=1)).all():
-            raise ValueError(
-                "Each audited model needs examples that it trained on, and others that it did not."
-            )
+            raise ValueError("Each audited model needs examples that it trained on, and others that it did not.")
         self._outsiders = outsiders = int((~members).sum(axis=1).min())
         self._grid = np.geomspace(1 / outsiders, 1, 200)
         self._curves: dict[str, list[np.ndarray]] = {}
@@ -50,9 +48,7 @@ class Audit:
         exposure = np.zeros(masks.shape[1])
         for i, truth in enumerate(members):
             others = np.arange(len(masks)) != i if target is None else slice(None)
-            tests = membership_tests(
-                scores[i] if target is None else target[1], masks[others], scores[others]
-            )
+            tests = membership_tests(scores[i] if target is None else target[1], masks[others], scores[others])
             exposure += np.where(truth, tests[ONLINE_FIXED], 0)
             for name, evidence in tests.items():
                 curve = roc(truth, evidence)
@@ -60,9 +56,7 @@ class Audit:
                 found = {f"tpr@{f:g}": tpr_at(curve, f) if f * outsiders >= 1 else math.nan for f in fprs}
                 for key, value in {"auc": np.trapezoid(curve[1], curve[0]), **found}.items():
                     figures.setdefault(name, {}).setdefault(key, []).append(float(value))
-        self.results = {
-            name: {key: np.array(v) for key, v in found.items()} for name, found in figures.items()
-        }
+        self.results = {name: {key: np.array(v) for key, v in found.items()} for name, found in figures.items()}
         self._exposure = np.where(members.any(axis=0), exposure / np.maximum(members.sum(axis=0), 1), -np.inf)
         self._targets = len(members)
         self.notes = self._limits()
@@ -98,9 +92,7 @@ class Audit:
             (axes,) = drawn.axes
             for name, curves in self._curves.items():
                 axes.loglog(
-                    self._grid,
-                    np.mean(curves, axis=0),
-                    label=f"{name} (AUC {self.results[name]['auc'].mean():.3f})",
+                    self._grid, np.mean(curves, axis=0), label=f"{name} (AUC {self.results[name]['auc'].mean():.3f})"
                 )
             axes.loglog(self._grid, self._grid, color="grey", linestyle=":", label="chance")
             limits = (self._grid[0] / 1.2, 1)
@@ -165,7 +157,5 @@ def checked_fprs(fprs: Sequence[float]) -> list[float]:
 
 def _finite(scores: np.ndarray) -> np.ndarray:
     if not np.isfinite(scores).all():
-        raise ValueError(
-            "Some scores are NaN or infinite. Compute them from logits, and leave out diverged models."
-        )
+        raise ValueError("Some scores are NaN or infinite. Compute them from logits, and leave out diverged models.")
     return scores

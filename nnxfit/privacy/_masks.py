@@ -22,17 +22,13 @@ def membership_masks(
     return (draws.argsort(axis=0) < count) & allowed
 
 
-def random_subset(
-    num_examples: int, pkeep: float = 0.5, seed: int = 0, *, first: int | None = None
-) -> np.ndarray:
+def random_subset(num_examples: int, pkeep: float = 0.5, seed: int = 0, *, first: int | None = None) -> np.ndarray:
     """One boolean mask that keeps each example, or each of the `first` ones, with probability `pkeep`."""
     draws, allowed = _draws(1, num_examples, pkeep, seed, first)
     return (draws[0] < pkeep) & allowed
 
 
-def _draws(
-    rows: int, num_examples: int, pkeep: float, seed: int, first: int | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _draws(rows: int, num_examples: int, pkeep: float, seed: int, first: int | None) -> tuple[np.ndarray, np.ndarray]:
     num_examples = checks.whole("num_examples", num_examples)
     if checks.positive("pkeep", pkeep) > 1:
         raise ValueError(f"pkeep must be above 0 and at most 1, got {pkeep}.")

@@ -1,5 +1,6 @@
 """Training shadow models, as a sweep."""
 
+import functools
 import io
 import warnings
 import zlib
@@ -51,9 +52,7 @@ def train_shadows(
         `(masks, scores)`, each `(models, examples)`, of the models that did not diverge.
     """
     if not is_whole_set(data):
-        raise TypeError(
-            f"data must be whole arrays, as (inputs, labels) or a dict, got {checks.brief(data)}."
-        )
+        raise TypeError(f"data must be whole arrays, as (inputs, labels) or a dict, got {checks.brief(data)}.")
     count = None if first is None else checks.whole("first", first)
     arrays = jax.tree.map(lambda array: array[:count], labelled(data))
     masks = membership_masks(num_models, common_length(arrays), pkeep, seed)
@@ -62,20 +61,17 @@ def train_shadows(
         raise ValueError(f"only must hold numbers below num_models={num_models}, got {list(numbers)}.")
     batch_size = min(checks.whole("batch_size", batch_size), int(masks.sum(axis=1).min()) or 1)
 
+    @functools.wraps(build)  # the sweep tells recipes apart by name
     def build_shadow(settings: dict[str, Any]) -> dict[str, Any]:
         subset = jax.tree.map(lambda array: array[masks[settings["shadow"]]], arrays)
         # Subsets differ in size, so a short last batch would be compiled anew for each model.
-        return fit_arguments_from(build(settings)) | {
-            "train_ds": Batches(subset, batch_size, drop_remainder=True)
-        }
+        return fit_arguments_from(build(settings)) | {"train_ds": Batches(subset, batch_size, drop_remainder=True)}
 
     digest = 0
     for array in (masks, *jax.tree.leaves(arrays)):
         digest = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, digest)
     common = {**(hparams or {}), "batch_size": batch_size, "subsets": f"{digest:08x}"}
-    settings = [
-        common | {"shadow": number, "seed": (seed * len(masks) + number) % 2**32} for number in numbers
-    ]
+    settings = [common | {"shadow": number, "seed": (seed * len(masks) + number) % 2**32} for number in numbers]
     kept, scores = [], []
     for each, run in sweep(build_shadow, settings, name=name, **sweep_arguments).runs:
         if run.status == "diverged" or run.best is None or run.ckpt_dir is None:
@@ -102,12 +98,8 @@ def audit(
     """Trains shadow models with `train_shadows`, and audits each against the others with `audit_scores`."""
     checked_fprs(fprs)
     trial = membership_masks(num_models, 64, pkeep)
-    membership_tests(
-        np.zeros(64), trial[1:], np.zeros(trial[1:].shape)
-    )  # too few models: say so before training
-    return audit_scores(
-        *train_shadows(build, data, num_models=num_models, pkeep=pkeep, **shadow_arguments), fprs=fprs
-    )
+    membership_tests(np.zeros(64), trial[1:], np.zeros(trial[1:].shape))  # too few models: say so before training
+    return audit_scores(*train_shadows(build, data, num_models=num_models, pkeep=pkeep, **shadow_arguments), fprs=fprs)
 
 
 def _save(path: Any, array: np.ndarray) -> None:

@@ -31,11 +31,7 @@ BATCHES = in_batches(DATA)
 @pytest.mark.parametrize("seed", range(6))
 def test_each_period_fires_at_the_first_step_that_reaches_it(seed):
     random = np.random.default_rng(seed)
-    amounts = {
-        "steps": random.integers(1, 9),
-        "samples": random.integers(5, 70),
-        "epochs": random.integers(1, 3),
-    }
+    amounts = {"steps": random.integers(1, 9), "samples": random.integers(5, 70), "epochs": random.integers(1, 3)}
     after, budget, seen = random.integers(1, 8), random.integers(150, 260), {unit: [] for unit in amounts}
 
     def note(unit):
@@ -58,15 +54,11 @@ def test_each_period_fires_at_the_first_step_that_reaches_it(seed):
     assert run.step == np.argmax(samples >= budget)
     steps = np.arange(run.step + 1)
     for unit, counter in {"steps": steps, "samples": samples[steps], "epochs": steps // 4}.items():
-        assert seen[unit] == [
-            s for s in steps[np.diff(counter // amounts[unit], prepend=0) > 0] if s >= after
-        ]
+        assert seen[unit] == [s for s in steps[np.diff(counter // amounts[unit], prepend=0) > 0] if s >= after]
 
 
 def test_an_endless_stream_ends_by_steps_or_by_seconds_and_the_last_step_is_scored():
-    run = bare_fit(
-        Net(), itertools.cycle(BATCHES[:3]), TEST, until=Period(steps=11), eval_freq=Period(steps=4)
-    )
+    run = bare_fit(Net(), itertools.cycle(BATCHES[:3]), TEST, until=Period(steps=11), eval_freq=Period(steps=4))
     assert [row["step"] for row in run.history if "test/loss" in row] == [4, 8, 11]
     start = time.monotonic()
     run = bare_fit(Net(), itertools.cycle(BATCHES[:3]), TEST, until=Period(seconds=0.3))
@@ -74,8 +66,7 @@ def test_an_endless_stream_ends_by_steps_or_by_seconds_and_the_last_step_is_scor
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [{}, {"steps": 1, "epochs": 1}, {"steps": 0}, {"epochs": 0.5}, {"seconds": np.inf}, {"steps": True}],
+    "arguments", [{}, {"steps": 1, "epochs": 1}, {"steps": 0}, {"epochs": 0.5}, {"seconds": np.inf}, {"steps": True}]
 )
 def test_bad_periods(arguments):
     with pytest.raises(ValueError, match=r"exactly one|must be a"):
@@ -104,10 +95,7 @@ def scripted(scores):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_true_top_k_are_kept(seed):
-    scores, mode = (
-        np.random.default_rng(seed).integers(8, size=14).astype(np.float32),
-        ["min", "max"][seed % 2],
-    )
+    scores, mode = (np.random.default_rng(seed).integers(8, size=14).astype(np.float32), ["min", "max"][seed % 2])
     scores[seed] = np.nan
     run = quiet_fit(**scripted(scores), best=Best("score", mode=mode, keep=3))
     top = 1 + np.argsort(scores if mode == "min" else -scores, kind="stable")[:3]
@@ -127,11 +115,20 @@ def test_the_true_top_k_are_kept(seed):
 )
 def test_early_stopping(settings, last):
     run = bare_fit(
-        **scripted([1, 2, 2, 2.5, 0, 0, 3, 0, 0, 0, 0, 0]),
-        best=Best(mode="max"),
-        callbacks=[EarlyStop(**settings)],
+        **scripted([1, 2, 2, 2.5, 0, 0, 3, 0, 0, 0, 0, 0]), best=Best(mode="max"), callbacks=[EarlyStop(**settings)]
     )
     assert (run.status, run.step) == ("stopped", last)
+
+
+def test_patience_in_epochs_counts_from_the_middle_of_one():
+    job = scripted([1, 2, 3, *[0] * 20]) | {"train_ds": BATCHES, "eval_freq": Period(steps=1)}
+    assert bare_fit(**job, best=Best(mode="max"), callbacks=[EarlyStop(patience=1)]).step == 3 + len(BATCHES)
+
+
+def test_a_quick_look_takes_only_its_batches_from_an_iterator():
+    stream = iter(BATCHES[:1] * 10)
+    bare_fit(Net(), DATA, num_epochs=3, callbacks=[Evaluate(stream, every=1, name="quick", max_batches=2)])
+    assert len(list(stream)) == 4
 
 
 def test_callbacks_follow_evaluation_and_precede_early_stopping_and_saving():
@@ -175,9 +172,7 @@ def test_what_a_callback_changes_is_trained_on():
 def test_calling_the_model_in_a_callback_disturbs_nothing_and_what_it_keeps_stays_valid():
     kept = []
     look = Callback(lambda run: kept.append((run.model(TEST[0]), run.model.head.kernel[...])), every=1)
-    watched, alone = (
-        bare_fit(Net(stateful=True), BATCHES, num_epochs=2, callbacks=c).model for c in ([look], [])
-    )
+    watched, alone = (bare_fit(Net(stateful=True), BATCHES, num_epochs=2, callbacks=c).model for c in ([look], []))
     assert_same(watched, alone)
     assert not np.array_equal(kept[0][1], kept[1][1]) and not watched.dropout.deterministic
 
@@ -187,10 +182,7 @@ def test_the_best_is_what_was_scored_even_if_a_callback_then_changes_it():
         run.model.head.kernel[...] *= 0
 
     run = quiet_fit(Net(), DATA, TEST, num_epochs=1, best=Best("loss"), callbacks=[Callback(ruin, every=1)])
-    assert (
-        nnxfit.evaluate(load_ckpt(Net()), TEST)["loss"] == run.best.value
-        and not run.model.head.kernel[...].any()
-    )
+    assert nnxfit.evaluate(load_ckpt(Net()), TEST)["loss"] == run.best.value and not run.model.head.kernel[...].any()
 
 
 def test_a_callback_can_set_an_injected_learning_rate():
@@ -198,25 +190,16 @@ def test_a_callback_can_set_an_injected_learning_rate():
         run.optimizer.opt_state.hyperparams["learning_rate"][...] *= 0.5
 
     run = bare_fit(
-        Net(),
-        DATA,
-        None,
-        optax.inject_hyperparams(optax.sgd)(1.0),
-        num_epochs=3,
-        callbacks=[Callback(lower, every=1)],
+        Net(), DATA, None, optax.inject_hyperparams(optax.sgd)(1.0), num_epochs=3, callbacks=[Callback(lower, every=1)]
     )
     assert [row["train/learning_rate"] for row in run.history] == [1, 0.5, 0.25]
 
 
 def test_further_sets_have_their_own_names_periods_and_limits():
-    quick = Evaluate(
-        lambda: itertools.cycle(in_batches(TEST, 8)), every=Period(steps=3), name="quick", max_batches=2
-    )
+    quick = Evaluate(lambda: itertools.cycle(in_batches(TEST, 8)), every=Period(steps=3), name="quick", max_batches=2)
     run = bare_fit(Net(), BATCHES, TEST, num_epochs=2, callbacks=[quick], best=Best("quick/loss"))
     assert [row["step"] for row in run.history if "quick/loss" in row] == [3, 6, 8]
-    assert run.metrics["quick/loss"] == pytest.approx(
-        numpy_scores(run.model(TEST[0][:16]), TEST[1][:16])["loss"]
-    )
+    assert run.metrics["quick/loss"] == pytest.approx(numpy_scores(run.model(TEST[0][:16]), TEST[1][:16])["loss"])
     assert run.best.metric == "quick/loss"
 
 

@@ -37,14 +37,11 @@ def test_under_any_name_it_loads_and_orbax_reads_it_without_nnxfit(name):
 
 
 @pytest.mark.parametrize(
-    "form",
-    [nnx.state, lambda m: nnx.to_pure_dict(nnx.state(m)), lambda m: nnx.state(m, nnx.Not(nnx.RngState))],
+    "form", [nnx.state, lambda m: nnx.to_pure_dict(nnx.state(m)), lambda m: nnx.state(m, nnx.Not(nnx.RngState))]
 )
 def test_a_plain_orbax_save_loads_from_its_highest_number(form):
     def make(seed):
-        return nnx.Dict(
-            value=nnx.Sequential(saved(seed))
-        )  # integer keys, and a layer named as Variables' field is
+        return nnx.Dict(value=nnx.Sequential(saved(seed)))  # integer keys, and a layer named as Variables' field is
 
     with ocp.StandardCheckpointer() as checkpointer:
         for step in (9, 10):
@@ -164,9 +161,7 @@ def test_only_loads_a_backbone_under_a_new_head_and_reports_the_rest(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:The run's JAX version")
-@pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests/checkpoint/formats").glob("v*")), ids=lambda p: p.name
-)
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests/checkpoint/formats").glob("v*")), ids=lambda p: p.name)
 def test_every_released_format_loads_and_resumes(folder, monkeypatch):
     monkeypatch.syspath_prepend(folder.parent)
     from job import train
@@ -175,8 +170,6 @@ def test_every_released_format_loads_and_resumes(folder, monkeypatch):
     recorded = nnxfit.load_run("checkpoints")
     assert nnxfit.evaluate(load_ckpt(saved(0)), DATA)["loss"] == pytest.approx(recorded.best.value, rel=1e-5)
     resumed, unbroken = train("checkpoints"), train("unbroken")
-    assert (
-        resumed.ckpt_dir == recorded.ckpt_dir and resumed.history[: len(recorded.history)] == recorded.history
-    )
+    assert resumed.ckpt_dir == recorded.ckpt_dir and resumed.history[: len(recorded.history)] == recorded.history
     assert_same((resumed.model, resumed.optimizer), (unbroken.model, unbroken.optimizer), 1e-4)
     assert resumed.history == [pytest.approx(row, rel=1e-4) for row in unbroken.history]

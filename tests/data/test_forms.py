@@ -34,9 +34,7 @@ def assert_like_clean(data, batch_size, shuffled):
     run = train(data, batch_size)
     assert_same(run.model, clean(shuffled).model, 1e-6)
     assert run.history == [pytest.approx(row, rel=1e-6) for row in clean(shuffled).history]
-    np.testing.assert_allclose(
-        nnxfit.predict(run.model, data, batch_size=batch_size), run.model(X), atol=1e-5
-    )
+    np.testing.assert_allclose(nnxfit.predict(run.model, data, batch_size=batch_size), run.model(X), atol=1e-5)
 
 
 def memory_mapped():
@@ -62,13 +60,7 @@ WHOLE = {
     "JAX arrays": lambda: (jnp.asarray(X), jnp.asarray(Y)),
     "pandas": lambda: (pd.DataFrame(X), pd.Series(Y, index=range(50, 0, -1))),
     "memory map": memory_mapped,
-    "spare fields": lambda: {
-        "image": X,
-        "label": Y,
-        "id": IDS,
-        "index": np.arange(50),
-        "version": np.ones(3),
-    },
+    "spare fields": lambda: {"image": X, "label": Y, "id": IDS, "index": np.arange(50), "version": np.ones(3)},
     "other names": lambda: {"features": X, "Target": Y},
     "one known name": lambda: {"x": X, "digit": Y, "id": IDS},
     "third field": lambda: (X, Y, IDS),
@@ -110,16 +102,10 @@ def test_tf_data():
     import tensorflow_datasets as tfds
 
     examples = tf.data.Dataset.from_tensor_slices({"image": X, "label": Y.astype(np.int64), "id": IDS})
-    for data, batch_size in [
-        (examples, 16),
-        (examples.batch(16), None),
-        (tfds.as_numpy(examples.batch(16)), None),
-    ]:
+    for data, batch_size in [(examples, 16), (examples.batch(16), None), (tfds.as_numpy(examples.batch(16)), None)]:
         assert_like_clean(data, batch_size, shuffled=False)
     endless = examples.batch(16).repeat()
-    assert_same(
-        bare_fit(Net(), endless, None, optax.sgd(0.1), until=Period(steps=8)).model, clean(False).model
-    )
+    assert_same(bare_fit(Net(), endless, None, optax.sgd(0.1), until=Period(steps=8)).model, clean(False).model)
     with pytest.raises(ValueError, match="never ends"):
         train(endless)
 

@@ -14,15 +14,11 @@ IMAGE_FILE = b"\0\0\x08\x03" + struct.pack(">3I", 2, 3, 4) + IMAGES.tobytes()
 def write_folder(images=IMAGE_FILE, name="{}-{}-idx{}-ubyte", encode=bytes):
     for split in ("train", "t10k"):
         Path(name.format(split, "images", 3)).write_bytes(encode(images))
-        Path(name.format(split, "labels", 1)).write_bytes(
-            encode(b"\0\0\x0c\x01\0\0\0\x02" + LABELS.tobytes())
-        )
+        Path(name.format(split, "labels", 1)).write_bytes(encode(b"\0\0\x0c\x01\0\0\0\x02" + LABELS.tobytes()))
 
 
 @pytest.mark.parametrize("encode", [bytes, gzip.compress])
-@pytest.mark.parametrize(
-    "name", ["{}-{}-idx{}-ubyte", "{}-{}.idx{}-ubyte.gz", "emnist-digits-{}-{}-idx{}-ubyte"]
-)
+@pytest.mark.parametrize("name", ["{}-{}-idx{}-ubyte", "{}-{}.idx{}-ubyte.gz", "emnist-digits-{}-{}-idx{}-ubyte"])
 def test_reads_what_was_written(name, encode):
     write_folder(name=name, encode=encode)
     for split in read_idx("."):

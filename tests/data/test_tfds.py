@@ -22,18 +22,14 @@ def tiny(monkeypatch):
 
 def assert_scores_like_numpy(data, tiny):
     model = nnx.Sequential(lambda x: x.reshape(len(x), -1) / 255, linear())
-    assert nnxfit.evaluate(model, data, batch_size=8) == pytest.approx(
-        numpy_scores(model(tiny.IMAGES), tiny.LABELS)
-    )
+    assert nnxfit.evaluate(model, data, batch_size=8) == pytest.approx(numpy_scores(model(tiny.IMAGES), tiny.LABELS))
 
 
 def test_a_small_set_becomes_arrays_and_a_large_one_stays_a_source(tiny, monkeypatch):
     train, test = load("tiny_digits", data_dir=Path.cwd())
     np.testing.assert_array_equal(train["image"], tiny.IMAGES)
     assert set(test) == {"image", "label"} and test["label"].tolist() == tiny.LABELS.tolist()
-    assert_scores_like_numpy(
-        tfds.data_source("tiny_digits", split="test", data_dir=Path.cwd(), download=False), tiny
-    )
+    assert_scores_like_numpy(tfds.data_source("tiny_digits", split="test", data_dir=Path.cwd(), download=False), tiny)
     monkeypatch.setattr(_tfds, "MAX_CACHED_BYTES", 10)
     source = load("tiny_digits", "train", data_dir=Path.cwd(), download=False)
     assert not isinstance(source, dict)

@@ -71,21 +71,12 @@ def share_on_first_device(node):
 
 @pytest.mark.parametrize(
     ("make", "changes"),
-    [
-        (wide, {}),
-        (ConvNet, {}),
-        (wide, {"batch_size": 9}),
-        (Net, {"batch_size": 3}),
-        (wide, {"steps_per_call": 1}),
-    ],
+    [(wide, {}), (ConvNet, {}), (wide, {"batch_size": 9}), (Net, {"batch_size": 3}), (wide, {"steps_per_call": 1})],
 )
 def test_four_devices_equal_one(make, changes):
     run = train(make(), **changes)
     assert_close(run, on_one_device(make, **changes))
-    assert run.model(jax.device_put(TEST[0], jax.devices()[3])).shape == (
-        37,
-        3,
-    )  # it comes back as it went in
+    assert run.model(jax.device_put(TEST[0], jax.devices()[3])).shape == (37, 3)  # it comes back as it went in
 
 
 def test_fsdp_equals_one_device_and_each_holds_a_quarter():
@@ -116,9 +107,7 @@ def test_an_ambient_mesh_and_declared_sharding(kind):
         )
         run = train(model, quiet_fit)
         assert model.hidden.kernel[...].sharding.spec == PartitionSpec(None, "model")
-        assert run.optimizer.opt_state[0].trace["hidden"]["kernel"][...].sharding.spec == PartitionSpec(
-            None, "model"
-        )
+        assert run.optimizer.opt_state[0].trace["hidden"]["kernel"][...].sharding.spec == PartitionSpec(None, "model")
         assert model(TEST[0]).shape == (37, 3)
         assert nnxfit.evaluate(load_ckpt(model), TEST)["loss"] == pytest.approx(run.best.value)
     assert run.history == [pytest.approx(row, rel=1e-4) for row in expected.history]
@@ -132,9 +121,7 @@ def test_a_mesh_without_a_data_axis():
 def test_evaluate_predict_and_export():
     for model in (Net(), fsdp(Net(), min_size=1)):
         np.testing.assert_allclose(nnxfit.predict(model, TEST[0], batch_size=6), Net()(TEST[0]), atol=1e-6)
-        assert nnxfit.evaluate(model, TEST, batch_size=6) == pytest.approx(
-            numpy_scores(Net()(TEST[0]), TEST[1])
-        )
+        assert nnxfit.evaluate(model, TEST, batch_size=6) == pytest.approx(numpy_scores(Net()(TEST[0]), TEST[1]))
         nnxfit.export(model, "model.jax", TEST[0])
 
 
@@ -142,9 +129,7 @@ def test_evaluate_predict_and_export():
 def test_a_run_resumes_on_another_layout(first, second):
     def attempt(layout, *callbacks):
         model = fsdp(wide()) if layout == "fsdp" else wide()
-        return train(
-            model, quiet_fit, mesh=ONE if layout == "one" else None, resume=True, callbacks=callbacks
-        )
+        return train(model, quiet_fit, mesh=ONE if layout == "one" else None, resume=True, callbacks=callbacks)
 
     with pytest.raises(Crash):
         attempt(first, crash_at(6))
@@ -159,10 +144,7 @@ def test_a_sharded_load_puts_a_part_on_each_device():
     model = load_ckpt(fsdp(nnx.eval_shape(make)), "one")
     gc.collect()
     whole = [a for a in jax.live_arrays() if a.shape == (512, 512) and a.sharding.is_fully_replicated]
-    assert (
-        not [a for a in whole if np.array_equal(a, model.head.kernel[...])]
-        and share_on_first_device(model) < 0.26
-    )
+    assert not [a for a in whole if np.array_equal(a, model.head.kernel[...])] and share_on_first_device(model) < 0.26
     assert_same(model, make())
 
 
@@ -173,9 +155,7 @@ def test_a_data_parallel_step_only_sums_gradients_statistics_and_metrics():
     (program,) = (future.result().as_text() for future in cache._programs.values())
     assert not re.search(r" (all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\(", program)
     results = " ".join(re.findall(r"= (.*?) all-reduce(?:-start)?\(", program))
-    moved = sum(
-        np.prod([int(n) for n in shape.split(",") if n]) for shape in re.findall(r"\w+\[([\d,]*)\]", results)
-    )
+    moved = sum(np.prod([int(n) for n in shape.split(",") if n]) for shape in re.findall(r"\w+\[([\d,]*)\]", results))
     parameters = sum(array.size for array in weights(model, nnx.Param).values())
     assert parameters <= moved <= parameters + 4 * 64 + 4  # two moments forward, two sums back, and the loss
 
@@ -193,14 +173,7 @@ def test_a_data_parallel_step_only_sums_gradients_statistics_and_metrics():
 )
 def test_features_on_a_sharded_model_with_a_resume(feature):
     with pytest.raises(Crash):
-        train(
-            fsdp(Net(), min_size=1),
-            quiet_fit,
-            resume=True,
-            best=Best("loss"),
-            callbacks=[crash_at(3)],
-            **feature,
-        )
+        train(fsdp(Net(), min_size=1), quiet_fit, resume=True, best=Best("loss"), callbacks=[crash_at(3)], **feature)
     run = train(fsdp(Net(), min_size=1), quiet_fit, resume=True, best=Best("loss"), **feature)
     assert_close(run, train(Net(), mesh=ONE, **feature))
     assert run.model.hidden.kernel[...].sharding == NamedSharding(

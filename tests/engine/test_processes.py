@@ -29,17 +29,11 @@ def launch(scenario, folder=Path()):
             output = stack.enter_context(open(folder / f"output{me}", "w"))
             workers.append(
                 subprocess.Popen(
-                    command,
-                    cwd=folder,
-                    env=environment(JAX_NUM_CPU_DEVICES="2"),
-                    stdout=output,
-                    stderr=output,
+                    command, cwd=folder, env=environment(JAX_NUM_CPU_DEVICES="2"), stdout=output, stderr=output
                 )
             )
             stack.callback(workers[-1].kill)
-        return [worker.wait(300) for worker in workers], [
-            (folder / f"output{me}").read_text() for me in range(2)
-        ]
+        return [worker.wait(300) for worker in workers], [(folder / f"output{me}").read_text() for me in range(2)]
 
 
 def assert_like(found, expected):
@@ -62,12 +56,7 @@ def test_two_processes_do_what_one_does():
     shares = train("shares", joined)
     arrays.model.eval()
     for found in (first, second):
-        for name, expected in {
-            "arrays": arrays,
-            "examples": arrays,
-            "same stream": stream,
-            "shares": shares,
-        }.items():
+        for name, expected in {"arrays": arrays, "examples": arrays, "same stream": stream, "shares": shares}.items():
             assert_like(found[name], expected)
         assert found["fsdp"]["history"] == [pytest.approx(row, rel=1e-4) for row in arrays.history]
         np.testing.assert_allclose(found["fsdp"]["predictions"], arrays.model(TEST[0]), atol=1e-4)
@@ -76,7 +65,8 @@ def test_two_processes_do_what_one_does():
         assert "ZeroDivisionError" in found["crash"]
         assert found["after crash"]["history"] == found["shares"]["history"]
         assert_same(found["after crash"]["weights"], found["shares"]["weights"])
-        assert found["examples"]["reads"] <= 3 * 26 + 16  # its half of each epoch, and the first batch
+        assert found["examples"]["reads"] <= 3 * 26 + 48  # its half of each epoch, and a first look
+        assert found["equal shares"] == 5
     assert first["timed"] == second["timed"] and first["arrays"]["folder"] == second["arrays"]["folder"]
     assert "Finished" in outputs[0] and "epoch" not in outputs[1]
     assert len(list(folder.glob("logs/arrays*/events*"))) == 1

@@ -49,8 +49,7 @@ def test_convolution_gradients(seed, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("shape", "window"),
-    [((2, 6, 6, 3), (2, 2)), ((2, 7, 5, 1), (2, 2)), ((2, 9, 4, 2), (3, 1)), ((3, 9, 2), (4,))],
+    ("shape", "window"), [((2, 6, 6, 3), (2, 2)), ((2, 7, 5, 1), (2, 2)), ((2, 9, 4, 2), (3, 1)), ((3, 9, 2), (4,))]
 )
 def test_max_pool_gradients_with_ties(shape, window):
     image = np.random.default_rng(0).integers(3, size=shape).astype(np.float32)
@@ -63,9 +62,7 @@ def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results()
     def build(rate, decay, dropout, epochs):
         model = Net(stateful=True, width=13)
         model.dropout.rate = dropout
-        return model, optax.adamw(
-            nnxfit.lr_schedule(rate, 3, epochs, epochs / 3), b1=1 - rate, weight_decay=decay
-        )
+        return model, optax.adamw(nnxfit.lr_schedule(rate, 3, epochs, epochs / 3), b1=1 - rate, weight_decay=decay)
 
     for i, settings in enumerate([(0.1, 0.1, 0.1, 3), (0.02, 0.9, 0.5, 7), (0.3, 1e-3, 0.25, 5)]):
         (model, tx), (plain, _) = build(*settings), build(*settings)
@@ -82,11 +79,7 @@ def test_programs_that_differ_deep_inside_are_not_shared():
         lambda k: lambda x: jax.lax.scan(lambda c, _: (c * k, None), x, length=1)[0],
         lambda k: jax.jit(lambda x: x * np.full(3, k, np.float32)),
         lambda k: lambda x: x * jnp.full(3, k),
-        lambda k: (
-            lambda x: jax.pure_callback(
-                lambda v: v * np.float32(k), jax.ShapeDtypeStruct(x.shape, x.dtype), x
-            )
-        ),
+        lambda k: lambda x: jax.pure_callback(lambda v: v * np.float32(k), jax.ShapeDtypeStruct(x.shape, x.dtype), x),
     ]
     for variant in variants:
         for k in (2.0, 3.0):

@@ -30,12 +30,7 @@ def train(name, data=DATA, model=None, fit=quiet_fit, **changes):
 
 
 def summary(run):
-    return {
-        "history": run.history,
-        "folder": run.ckpt_dir.name,
-        "weights": weights(run.model),
-        "step": run.step,
-    }
+    return {"history": run.history, "folder": run.ckpt_dir.name, "weights": weights(run.model), "step": run.step}
 
 
 def error_of(work):
@@ -74,6 +69,9 @@ def everything(me):
     sharded = train("fsdp", model=nnxfit.fsdp(Net(stateful=True), min_size=1))
     loaded = nnxfit.load_ckpt(nnxfit.fsdp(Net(stateful=True), min_size=1), sharded.ckpt_dir, which="last")
     found["fsdp"] = {"history": sharded.history, "predictions": nnxfit.predict(loaded, TEST[0])}
+    lone = Callback(lambda run: me or run.log(lone=1), every=Period(steps=3))
+    half = [(DATA[0][i], DATA[1][i]) for i in range(me, 50, 2)]
+    found["equal shares"] = train("halves", half, batch_size=10, num_epochs=1, callbacks=[lone]).step
     found["timed"] = train("timed", until=Period(seconds=0.5)).step
     found["batch size"] = error_of(lambda: train("x", batch_size=16 + me))
     found["seed"] = error_of(lambda: train("x", model=Net(seed=me)))
@@ -97,11 +95,7 @@ def main(port, me, scenario):
         Path(f"found{me}").write_bytes(pickle.dumps(everything(me)))
     else:
         wait_for_disk = Callback(lambda run: run.best, every=Period(steps=1))
-        callbacks = [
-            nnxfit.Checkpoint(every=Period(steps=5)),
-            wait_for_disk,
-            signal_at(7, getattr(signal, scenario)),
-        ]
+        callbacks = [nnxfit.Checkpoint(every=Period(steps=5)), wait_for_disk, signal_at(7, getattr(signal, scenario))]
         note = Callback(lambda run: Path(f"step{me}").write_text(str(run.step)), every=Period(steps=1))
         train("broken", num_epochs=200, callbacks=[note, *callbacks])
 

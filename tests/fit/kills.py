@@ -90,10 +90,7 @@ def main():
     args = flags.parse_args()
     draw = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as root:
-        os.environ |= {
-            "JAX_COMPILATION_CACHE_DIR": f"{root}/cache",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": f"{root}/cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         processes = multiprocessing.get_context("forkserver")
         processes.set_forkserver_preload(
             ["nnxfit", "orbax.checkpoint", "tensorboard.backend.event_processing.event_accumulator"]
@@ -104,9 +101,7 @@ def main():
             while kills < args.kills:
                 folder, outcome = Path(tempfile.mkdtemp(dir=root)).resolve(), None
                 while outcome is None:
-                    moment = draw.choice(
-                        [("operations", draw.randrange(400)), ("seconds", draw.uniform(0, 0.8))]
-                    )
+                    moment = draw.choice([("operations", draw.randrange(400)), ("seconds", draw.uniform(0, 0.8))])
                     outcome = attempt(processes, folder, name, moment if kills < args.kills else ("never", 0))
                     kills += outcome is None
                     newest = sorted(folder.glob("checkpoints/*"))[-1:]

@@ -7,18 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import (
-    Net,
-    assert_same,
-    bare_fit,
-    blobs,
-    checkpoints,
-    in_batches,
-    linear,
-    objective,
-    quiet_fit,
-    weights,
-)
+from helpers import Net, assert_same, bare_fit, blobs, checkpoints, in_batches, linear, objective, quiet_fit, weights
 
 import nnxfit
 from nnxfit import Best, Checkpoint, EarlyStop, Evaluate, Period, gradient_step
@@ -35,10 +24,7 @@ def circular():
 
 
 MISTAKES = {
-    "label too high": (
-        {"train_ds": (X, LAST_IS_3), "batch_size": 16},
-        r"train_ds: Labels must lie in 0\.\.2 .* got 3",
-    ),
+    "label too high": ({"train_ds": (X, LAST_IS_3), "batch_size": 16}, r"train_ds: Labels must lie in 0\.\.2 .* got 3"),
     "label negative": ({"train_ds": (X, Y - 1)}, "got -1"),
     "test label too high": ({"test_ds": (X, LAST_IS_3)}, "test_ds: Labels must lie"),
     "label wraps in int32": ({"train_ds": (X, Y.astype(np.int64) + 2**32)}, "Labels must lie"),
@@ -52,6 +38,7 @@ MISTAKES = {
     "empty list": ({"test_ds": []}, "test_ds is empty"),
     "empty function": ({"train_ds": lambda: iter(())}, "train_ds is empty"),
     "generator": ({"train_ds": (b for b in [DATA])}, "run dry in epoch 2"),
+    "iterator": ({"train_ds": zip([X], [Y], strict=True)}, "run dry in epoch 2"),
     "test generator": ({"test_ds": (b for b in [DATA])}, "run dry"),
     "unclear dict": ({"train_ds": {"a": X, "b": Y}}, "Cannot tell the input and the label"),
     "two labels": ({"train_ds": {"x": X, "label": Y, "target": Y}}, "Cannot tell"),
@@ -89,34 +76,18 @@ MISTAKES = {
     "nothing to watch": ({"test_ds": None, "callbacks": [EarlyStop(patience=1)]}, "nothing to watch"),
     "one name twice": ({"callbacks": [Evaluate(DATA, every=1, name="test")]}, "name of its own"),
     "resume without a folder": ({"resume": True, "ckpt_dir": None}, "needs a ckpt_dir"),
-    "Checkpoint without a folder": (
-        {"callbacks": [Checkpoint(every=1)], "ckpt_dir": None},
-        "needs a ckpt_dir",
-    ),
+    "Checkpoint without a folder": ({"callbacks": [Checkpoint(every=1)], "ckpt_dir": None}, "needs a ckpt_dir"),
     "tuple of metrics": ({"eval_step": lambda model, batch: (1.0, 2.0)}, "as a dict"),
     "average not last": ({"optimizer": optax.chain(ema(), optax.adam(1))}, "ema must be last"),
-    "average not last, nested": (
-        {"optimizer": optax.chain(optax.chain(optax.adam(1), ema()), optax.clip(1))},
-        "last",
-    ),
+    "average not last, nested": ({"optimizer": optax.chain(optax.chain(optax.adam(1), ema()), optax.clip(1))}, "last"),
     "average outside accumulation": (
         {"optimizer": optax.chain(optax.MultiSteps(optax.adam(1), 2).gradient_transformation(), ema())},
         "MultiSteps",
     ),
-    "constraint first": (
-        {"optimizer": optax.chain(constrain(positive), optax.adam(1))},
-        "after the optimizer",
-    ),
-    "constraint on nothing": (
-        {"optimizer": constrain(positive, nnx.PathContains("nope"))},
-        "matches nothing",
-    ),
+    "constraint first": ({"optimizer": optax.chain(constrain(positive), optax.adam(1))}, "after the optimizer"),
+    "constraint on nothing": ({"optimizer": constrain(positive, nnx.PathContains("nope"))}, "matches nothing"),
     "unknown extra argument": (
-        {
-            "optimizer": optax.GradientTransformationExtraArgs(
-                lambda p: (), lambda u, s, p, *, hessian, **_: (u, s)
-            )
-        },
+        {"optimizer": optax.GradientTransformationExtraArgs(lambda p: (), lambda u, s, p, *, hessian, **_: (u, s))},
         r"needs the arguments \['hessian'\]",
     ),
 }
@@ -171,9 +142,9 @@ def test_a_bad_label_late_in_a_stream():
 
 
 def test_an_iterator_that_runs_dry_keeps_the_first_epoch():
-    model, one_epoch = Net(), Net()
+    model, one_epoch, iterator = Net(), Net(), iter(in_batches(DATA))
     with pytest.raises(ValueError, match="ran dry in epoch 2"):
-        quiet_fit(model, iter(in_batches(DATA)), DATA, optax.sgd(0.1), num_epochs=2)
+        quiet_fit(model, lambda: iterator, DATA, optax.sgd(0.1), num_epochs=2)
     bare_fit(one_epoch, in_batches(DATA), None, optax.sgd(0.1), num_epochs=1)
     assert_same(model, one_epoch)
     assert_same(nnxfit.load_ckpt(Net()), one_epoch)

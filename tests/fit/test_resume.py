@@ -59,9 +59,7 @@ def assert_same_run(resumed, unbroken):
     assert [p.name for p in sorted(resumed.ckpt_dir.glob("best*"))] == [
         p.name for p in sorted(unbroken.ckpt_dir.glob("best*"))
     ]
-    assert_same(
-        load_ckpt(Net(stateful=True), resumed.ckpt_dir), load_ckpt(Net(stateful=True), unbroken.ckpt_dir)
-    )
+    assert_same(load_ckpt(Net(stateful=True), resumed.ckpt_dir), load_ckpt(Net(stateful=True), unbroken.ckpt_dir))
     assert scalars(resumed.log_dir)["train/loss"] == scalars(unbroken.log_dir)["train/loss"]
 
 
@@ -77,9 +75,7 @@ def test_a_failing_callback_leaves_a_run_that_resumes_bit_for_bit(step):
     assert_same_run(train(), train(name="unbroken"))
 
 
-@pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
-)
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_signal_saves_and_then_ends_as_it_would_have(number, raised):
     handlers, model = [signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)], Net(stateful=True)
     with pytest.raises(raised) as caught:
@@ -157,9 +153,7 @@ def test_a_list_with_empty_batches_resumes_in_the_right_place():
     batches.insert(1, (DATA[0][:0], DATA[1][:0]))
     with pytest.raises(Crash):
         train(crash_at(3), data=batches, batch_size=None)
-    assert_same_run(
-        train(data=batches, batch_size=None), train(name="unbroken", data=batches, batch_size=None)
-    )
+    assert_same_run(train(data=batches, batch_size=None), train(name="unbroken", data=batches, batch_size=None))
 
 
 def test_patience_callback_state_and_partial_metric_objects_are_kept():
@@ -184,11 +178,7 @@ def test_patience_callback_state_and_partial_metric_objects_are_kept():
     def run(*more, **changes):
         stop = EarlyStop(patience=Period(steps=15), min_delta=10)
         return train(
-            stop,
-            Callback(Counter(), every=Period(steps=3)),
-            *more,
-            train_step=gradient_step(spread),
-            **changes,
+            stop, Callback(Counter(), every=Period(steps=3)), *more, train_step=gradient_step(spread), **changes
         )
 
     with pytest.raises(Crash):
@@ -209,17 +199,38 @@ def test_a_finished_run_returns_at_once_and_more_epochs_extend_it():
     assert_same_run(extended, train(name="unbroken", eval_freq=1))
 
 
+def test_a_best_from_beyond_the_resume_point_stays_until_it_is_beaten():
+    def run(slope, **changes):
+        tx = optax.sgd(lambda step: slope * 0.05 + 0.0 * step)
+        return train(Checkpoint(every=1), model=Net(), optimizer=tx, best=Best("loss"), **changes)
+
+    first = run(1, until=Period(steps=13), resume=False)
+    best = weights(load_ckpt(Net()))
+    with pytest.warns(UserWarning, match="goes back to step-00000007"):
+        worse = run(-1)
+    assert first.best.step == 13 and worse.best == first.best and worse.step == 28
+    assert_same(load_ckpt(Net()), best)
+
+
+def test_a_changed_metric_is_refused():
+    train(num_epochs=1, best=None)
+    with pytest.raises(ValueError, match="kept its best models by 'test/accuracy'"):
+        train(best=None, eval_step=lambda model, batch: {"top1": 1.0})
+
+
+@pytest.mark.filterwarnings("ignore:train_ds cannot seek")
+def test_a_loader_whose_batch_sizes_vary_resumes():
+    batches = [blobs(size) for size in (8, 5, 2)]
+    train(data=lambda: iter(batches), batch_size=None, num_epochs=1)
+    assert train(data=lambda: reversed(batches), batch_size=None).step == 12
+
+
 def test_a_lower_budget_ends_the_run_where_it_is():
     with pytest.raises(SystemExit):
         train(send(signal.SIGTERM, 13))
     run = train(num_epochs=1)
     assert (run.status, run.step) == ("finished", 14)
-    assert [row["step"] for row in load_run(run.log_dir).history] == [
-        5,
-        7,
-        10,
-        14,
-    ] and "test/loss" in run.history[-1]
+    assert [row["step"] for row in load_run(run.log_dir).history] == [5, 7, 10, 14] and "test/loss" in run.history[-1]
 
 
 def test_a_run_that_finished_without_a_resume_point_gives_its_best_and_cannot_be_extended():
@@ -236,10 +247,7 @@ def test_a_run_that_finished_without_a_resume_point_gives_its_best_and_cannot_be
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (
-            lambda: {"model": Net(stateful=True, width=9)},
-            r"model/head/kernel is \(8, 3\) there and \(9, 3\) here",
-        ),
+        (lambda: {"model": Net(stateful=True, width=9)}, r"model/head/kernel is \(8, 3\) there and \(9, 3\) here"),
         (lambda: {"optimizer": optax.sgd(0.05)}, "optimizer had scale_by_adam"),
         (lambda: {"optimizer": optax.nadam(0.05)}, "nesterov=False.*nesterov=True"),
         (lambda: {"batch_size": 10}, "batch size was 8 and is 10"),
@@ -329,11 +337,7 @@ def test_a_moved_project_resumes_and_reopens():
     shutil.move("old", "new")
     resumed = train(ckpt_dir="new/c", log_dir="new/l")
     reopened = load_run("new/l")
-    assert (reopened.best, reopened.history, reopened.metrics) == (
-        resumed.best,
-        resumed.history,
-        resumed.metrics,
-    )
+    assert (reopened.best, reopened.history, reopened.metrics) == (resumed.best, resumed.history, resumed.metrics)
     assert [
         json.loads(line) for line in (resumed.log_dir / "metrics.jsonl").read_text().splitlines()
     ] == resumed.history

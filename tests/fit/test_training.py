@@ -50,14 +50,8 @@ def test_ends_with_the_weights_of_a_plain_loop(make, steps_per_call):
 
 def test_grouping_steps_changes_no_bit():
     runs = [
-        bare_fit(
-            Net(stateful=True), DATA, TEST, num_epochs=2, batch_size=4, steps_per_call=n, callbacks=callbacks
-        )
-        for n, callbacks in [
-            (2, []),
-            (5, []),
-            (None, [Callback(lambda run: run.model, every=Period(steps=3))]),
-        ]
+        bare_fit(Net(stateful=True), DATA, TEST, num_epochs=2, batch_size=4, steps_per_call=n, callbacks=callbacks)
+        for n, callbacks in [(2, []), (5, []), (None, [Callback(lambda run: run.model, every=Period(steps=3))])]
     ]
     for run in runs[1:]:
         assert_same(run.model, runs[0].model)
@@ -66,9 +60,7 @@ def test_grouping_steps_changes_no_bit():
 
 class Recurrent(nnx.Module):
     def __init__(self):
-        cell = nnx.LSTMCell(
-            2, 4, kernel_init=initializer(0), recurrent_kernel_init=initializer(1), rngs=nnx.Rngs(0)
-        )
+        cell = nnx.LSTMCell(2, 4, kernel_init=initializer(0), recurrent_kernel_init=initializer(1), rngs=nnx.Rngs(0))
         self.rnn, self.head = nnx.RNN(cell), linear(4, 3)
 
     def __call__(self, x):
@@ -91,12 +83,7 @@ class Count(nnx.Variable):
 
 class Counting(nnx.Module):
     def __init__(self):
-        self.head, self.calls, self.seen, self.empty = (
-            linear(),
-            Count(0),
-            Count(0),
-            nnx.Param(jnp.zeros((0, 2))),
-        )
+        self.head, self.calls, self.seen, self.empty = (linear(), Count(0), Count(0), nnx.Param(jnp.zeros((0, 2))))
         self.temperature = nnx.Param(jnp.array(1.0))  # weakly typed
 
     def __call__(self, x):
@@ -138,9 +125,7 @@ def test_sown_values_do_not_grow_or_reach_the_checkpoint():
 
 def test_dropout_draws_a_new_mask_each_step():
     same_batch = [BATCHES[0]] * 5
-    run = bare_fit(
-        Net(stateful=True), same_batch, None, optax.sgd(0.0), num_epochs=1, eval_freq=Period(steps=1)
-    )
+    run = bare_fit(Net(stateful=True), same_batch, None, optax.sgd(0.0), num_epochs=1, eval_freq=Period(steps=1))
     assert len({row["train/loss"] for row in run.history}) == 5
 
 
@@ -196,9 +181,7 @@ def test_regression_keeps_the_lowest_loss_and_reports_no_accuracy():
     run = quiet_fit(linear(6, 1), (x, y), (x, y), optax.adam(0.1), nnxfit.metrics.mse, 60)
     assert set(run.metrics) == {"train/loss", "train/learning_rate", "test/loss"}
     assert run.best.value == min(row["test/loss"] for row in run.history) < 0.01
-    assert np.mean((nnxfit.load_ckpt(linear(6, 1))(x)[:, 0] - y) ** 2) == pytest.approx(
-        run.best.value, rel=1e-3
-    )
+    assert np.mean((nnxfit.load_ckpt(linear(6, 1))(x)[:, 0] - y) ** 2) == pytest.approx(run.best.value, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -224,11 +207,7 @@ def test_the_default_optimizer_warms_up_and_decays(known_length):
     batches = in_batches(DATA, 5)
     run = bare_fit(Net(), batches if known_length else lambda: iter(batches), num_epochs=40)
     rates = [row["train/learning_rate"] for row in run.history]
-    assert (
-        rates[0] < 0.6 * max(rates)
-        and rates[-1] == pytest.approx(3e-5, rel=0.02)
-        and 2e-3 < max(rates) <= 3.001e-3
-    )
+    assert rates[0] < 0.6 * max(rates) and rates[-1] == pytest.approx(3e-5, rel=0.02) and 2e-3 < max(rates) <= 3.001e-3
     assert run.history[-1]["train/loss"] < 0.6 * run.history[0]["train/loss"]
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -26,12 +28,11 @@ def test_wide_resnets_have_the_published_sizes(width, millions):
 @pytest.mark.parametrize(("filters", "pooling"), [(32, "max"), (64, "mean")])
 def test_convnet(filters, pooling):
     widths = [1, *(filters * factor for factor in (1, 1, 2, 2, 4, 4))]
-    expected = (
-        sum(9 * a * b + 2 * b for a, b in zip(widths, widths[1:], strict=False)) + 4 * filters * 10 + 10
-    )  # noqa: RUF007
-    assert describe(
-        lambda rngs: ConvNet(1, 10, filters=filters, pooling=pooling, rngs=rngs), (2, 28, 28, 1)
-    ) == ((2, 10), expected)
+    expected = sum(9 * a * b + 2 * b for a, b in itertools.pairwise(widths)) + 4 * filters * 10 + 10
+    assert describe(lambda rngs: ConvNet(1, 10, filters=filters, pooling=pooling, rngs=rngs), (2, 28, 28, 1)) == (
+        (2, 10),
+        expected,
+    )
 
 
 def test_dncnn_keeps_the_images_shape():
@@ -41,6 +42,4 @@ def test_dncnn_keeps_the_images_shape():
 
 def test_uint8_images_are_scaled():
     model, images = MLP((4, 3), rngs=nnx.Rngs(0)), np.arange(8, dtype=np.uint8).reshape(2, 2, 2) * 30
-    np.testing.assert_allclose(
-        model(images), images.reshape(2, 4) / 255 @ model.layers[0].kernel[...], atol=1e-6
-    )
+    np.testing.assert_allclose(model(images), images.reshape(2, 4) / 255 @ model.layers[0].kernel[...], atol=1e-6)

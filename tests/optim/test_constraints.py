@@ -26,8 +26,7 @@ HEAD_KERNEL = nnx.All(nnx.PathContains("head"), nnx.PathContains("kernel"))
 def test_a_constraint_holds_exactly_after_every_step(project, holds, dtype):
     held = []
     check = Callback(
-        lambda run: held.append(holds(np.asarray(run.model.head.kernel[...], np.float64))),
-        every=Period(steps=1),
+        lambda run: held.append(holds(np.asarray(run.model.head.kernel[...], np.float64))), every=Period(steps=1)
     )
     tx = optax.chain(optax.adam(0.3), constrain(project, HEAD_KERNEL), ema(0.9))
     model = bare_fit(Net(param_dtype=dtype), BATCHES, None, tx, num_epochs=3, callbacks=[check]).model

@@ -30,15 +30,13 @@ def observe(tx):
     model, values = nnx.Dict(a=nnx.Param(jnp.zeros(1)), b=nnx.Param(jnp.zeros(1))), [0.0]
     note = Callback(lambda run: values.append(float(run.model.a[0])), every=1)
     step = gradient_step(lambda model, batch, clock: model.a[0] + model.b[0])
-    return bare_fit(
-        model, np.zeros(1), None, tx, num_epochs=6, train_step=step, callbacks=[note]
-    ).history, -np.diff(values)
+    return bare_fit(model, np.zeros(1), None, tx, num_epochs=6, train_step=step, callbacks=[note]).history, -np.diff(
+        values
+    )
 
 
 def by_name(**transforms):
-    return optax.partition(
-        transforms, lambda params: nnx.map_state(lambda path, _: path[0], nnx.as_pure(params))
-    )
+    return optax.partition(transforms, lambda params: nnx.map_state(lambda path, _: path[0], nnx.as_pure(params)))
 
 
 @pytest.mark.parametrize(
@@ -49,9 +47,7 @@ def by_name(**transforms):
         optax.adam(optax.exponential_decay(0.1, 2, 0.5)),
         optax.sgd(lambda step: 3 * SCHEDULE(step + 1)),
         optax.chain(optax.clip_by_global_norm(9), optax.adam(SCHEDULE), optax.scale(0.5)),
-        optax.chain(
-            optax.scale(7), optax.scale_by_adam(), optax.scale_by_schedule(SCHEDULE), optax.scale(-1)
-        ),
+        optax.chain(optax.scale(7), optax.scale_by_adam(), optax.scale_by_schedule(SCHEDULE), optax.scale(-1)),
         optax.chain(optax.scale(7), optax.adam(SCHEDULE)),
         optax.named_chain(("clip", optax.clip(9)), ("sgd", optax.sgd(SCHEDULE))),
         optax.MultiSteps(optax.sgd(SCHEDULE), 2),
@@ -63,9 +59,7 @@ def by_name(**transforms):
 )
 def test_the_logged_rate_is_the_one_that_was_applied(tx):
     history, moves = observe(tx)
-    rates = np.array(
-        [row.get("train/learning_rate", row.get("train/learning_rate/a")) for row in history], float
-    )
+    rates = np.array([row.get("train/learning_rate", row.get("train/learning_rate/a")) for row in history], float)
     assert np.count_nonzero(moves) >= 3
     np.testing.assert_allclose(rates[moves != 0], moves[moves != 0], rtol=1e-3)
 

@@ -14,9 +14,7 @@ from nnxfit.privacy._attacks import confidence, membership_tests, roc
 @pytest.mark.parametrize(("models", "pkeep"), [(16, 0.5), (7, 0.5), (10, 0.35), (3, 1)])
 def test_each_example_is_in_exactly_its_share_of_models(models, pkeep):
     masks = privacy.membership_masks(models, 3000, pkeep, seed=1)
-    assert (
-        masks.dtype == bool and masks.shape == (models, 3000) and set(masks.sum(0)) == {int(pkeep * models)}
-    )
+    assert masks.dtype == bool and masks.shape == (models, 3000) and set(masks.sum(0)) == {int(pkeep * models)}
     np.testing.assert_allclose(masks.mean(1), int(pkeep * models) / models, atol=0.04)
     limited = privacy.membership_masks(models, 3000, pkeep, seed=1, first=100)
     np.testing.assert_array_equal(limited[:, :100], privacy.membership_masks(models, 100, pkeep, seed=1))
@@ -51,14 +49,10 @@ def test_the_figures_match_scikit_learn_with_ties(seed):
 
 
 def test_the_online_test_is_a_ratio_of_gaussians():
-    masks, (target, *scores) = (
-        privacy.membership_masks(8, 20),
-        np.random.default_rng(0).standard_normal((9, 20)),
-    )
+    masks, (target, *scores) = (privacy.membership_masks(8, 20), np.random.default_rng(0).standard_normal((9, 20)))
     scores = np.array(scores)
     inside, outside = (
-        scipy.stats.norm(x.mean(1), x.std(1, ddof=1))
-        for x in (scores.T[m.T].reshape(20, 4) for m in (masks, ~masks))
+        scipy.stats.norm(x.mean(1), x.std(1, ddof=1)) for x in (scores.T[m.T].reshape(20, 4) for m in (masks, ~masks))
     )
     tests = membership_tests(target, masks, scores)
     np.testing.assert_allclose(tests["online"], inside.logpdf(target) - outside.logpdf(target))
@@ -82,8 +76,7 @@ def test_too_little_is_said():
     audit = privacy.audit_scores(masks, np.random.default_rng(0).standard_normal(masks.shape))
     assert np.isnan(audit.results["online"]["tpr@0.001"]).all()
     assert all(
-        words in str(audit)
-        for words in ("n/a", "0.1% FPR cannot be measured", "1% FPR is noisy", "under 64 models")
+        words in str(audit) for words in ("n/a", "0.1% FPR cannot be measured", "1% FPR is noisy", "under 64 models")
     )
     with pytest.raises(ValueError, match="Too few shadow models"):
         privacy.audit(print, None, num_models=4)
@@ -100,15 +93,10 @@ def test_models_that_memorise_noise_are_caught():
     with compilations() as compiled:
         masks, scores = privacy.train_shadows(build, data, only=[4], **job)
         audit = privacy.audit(build, data, **job)
-    assert (
-        compiled.count("jit(nnxfit_steps)") == 1
-        and len(list(Path().glob("checkpoints/shadows/*/scores.npy"))) == 6
-    )
+    assert compiled.count("jit(nnxfit_steps)") == 1 and len(list(Path().glob("checkpoints/shadows/*/scores.npy"))) == 6
     assert audit.results["online, fixed variance"]["auc"].mean() > 0.75
     (folder,) = Path().glob("checkpoints/shadows/*shadow=4*_*[0-9]")
-    np.testing.assert_array_equal(
-        [np.load(folder / "mask.npy"), masks[0]], [privacy.membership_masks(6, 120)[4]] * 2
-    )
+    np.testing.assert_array_equal([np.load(folder / "mask.npy"), masks[0]], [privacy.membership_masks(6, 120)[4]] * 2)
     np.testing.assert_allclose(
         [audit.scores[4], scores[0]], [confidence(load_ckpt(Net(width=64), folder)(x), y)] * 2, atol=1e-4
     )

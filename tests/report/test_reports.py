@@ -24,16 +24,11 @@ DATA = blobs(48)
 
 def test_tensorboard_and_the_jsonl_hold_the_history():
     run = quiet_fit(Net(), DATA, DATA, optax.adam(0.05), num_epochs=3, batch_size=16)
-    logged, table = (
-        scalars(run.log_dir),
-        pd.read_json(run.log_dir / "metrics.jsonl", lines=True, precise_float=True),
-    )
+    logged, table = (scalars(run.log_dir), pd.read_json(run.log_dir / "metrics.jsonl", lines=True, precise_float=True))
     pd.testing.assert_frame_equal(table, pd.DataFrame(run.history))
     for tag in ("train/loss", "train/learning_rate", "test/loss", "test/accuracy"):
         np.testing.assert_allclose(logged[tag], table[["step", tag]], rtol=1e-6)
-    np.testing.assert_allclose(
-        [v for _, v in logged["metric/accuracy"]], table["test/accuracy"].cummax(), rtol=1e-6
-    )
+    np.testing.assert_allclose([v for _, v in logged["metric/accuracy"]], table["test/accuracy"].cummax(), rtol=1e-6)
     assert all(value > 0 for _, value in logged["train/examples_per_second"])
     assert not [path for path in run.log_dir.iterdir() if path.is_dir()]
 
@@ -85,18 +80,14 @@ def test_hparams_of_every_kind_survive():
     }
     saved = json.loads((run.log_dir / "hparams.json").read_text())
     assert (
-        saved["nested"] == {"config": {"depth": 2, "more": [1, None]}, "flags": {"on": True}}
-        and saved["none"] is None
+        saved["nested"] == {"config": {"depth": 2, "more": [1, None]}, "flags": {"on": True}} and saved["none"] is None
     )
 
 
 def test_a_callback_logs_scalars_and_images():
     images = np.linspace(0, 1, 24).reshape(4, 2, 3, 1)
     run = quiet_fit(
-        Net(),
-        DATA,
-        num_epochs=2,
-        callbacks=[Callback(lambda run: run.log({"a b": np.inf}, grid=images), every=2)],
+        Net(), DATA, num_epochs=2, callbacks=[Callback(lambda run: run.log({"a b": np.inf}, grid=images), every=2)]
     )
     (event,) = EventAccumulator(str(run.log_dir)).Reload().Images("grid")
     picture = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
@@ -107,13 +98,7 @@ def test_a_callback_logs_scalars_and_images():
 
 
 def test_a_log_file_gets_whole_lines_and_no_control_characters(capsys):
-    run = fit(
-        Net(),
-        DATA,
-        DATA,
-        num_epochs=2,
-        eval_step=lambda model, batch: {"accuracy": 0.5, "\x1b[2J\r$\\x$": 1.0},
-    )
+    run = fit(Net(), DATA, DATA, num_epochs=2, eval_step=lambda model, batch: {"accuracy": 0.5, "\x1b[2J\r$\\x$": 1.0})
     output = capsys.readouterr().out
     assert all(line.isprintable() for line in output.split("\n")) and r"\x1b[2J\r" in output
     assert "Net, 83 parameters" in output and output.count("  test/accuracy 0.5000") == 3
@@ -155,9 +140,7 @@ def test_the_plot_draws_the_history_and_marks_the_best():
 
 def test_the_parameter_table():
     model = Net(width=500)
-    line = next(
-        line for line in nnxfit.parameter_table(model).splitlines() if line.startswith("hidden/kernel")
-    )
+    line = next(line for line in nnxfit.parameter_table(model).splitlines() if line.startswith("hidden/kernel"))
     kernel = np.asarray(model.hidden.kernel[...])
     assert "(6, 500)" in line and "3,000" in line
     assert list(map(float, line.split()[-2:])) == pytest.approx([kernel.mean(), kernel.std()], rel=1e-2)

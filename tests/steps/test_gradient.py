@@ -31,10 +31,7 @@ MASK = np.random.default_rng(0).random((46, 3)) < np.linspace(0, 1, 46)[:, None]
 
 def masked(model, batch, clock):
     errors = (model(batch["x"]) - batch["x"][:, :3]) ** 2
-    extras = {
-        "psnr": metrics.psnr(errors, 0 * errors),
-        "x": metrics.tally(nnx.metrics.Average(), values=batch["x"]),
-    }
+    extras = {"psnr": metrics.psnr(errors, 0 * errors), "x": metrics.tally(nnx.metrics.Average(), values=batch["x"])}
     return Mean(errors * batch["mask"], batch["mask"]), extras
 
 
@@ -48,7 +45,7 @@ def lowered(step, model, batch):
     return jax.jit(pure).lower(state, batch)
 
 
-def test_a_penalty_on_the_weights_equals_weight_decay_and_stays_out_of_the_test_loss():
+def test_a_penalty_on_the_weights_equals_weight_decay_and_is_scored_with_accuracy():
     def penalised(model, batch, clock):
         return objective(model, batch, clock) + 0.05 * optax.tree.norm(nnx.state(model), squared=True)
 
@@ -58,17 +55,43 @@ def test_a_penalty_on_the_weights_equals_weight_decay_and_stays_out_of_the_test_
     )
     plain_loop(plain, optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)), BATCHES * 2)
     assert_same(run.model, plain, 1e-6)
-    assert {k: run.metrics[f"test/{k}"] for k in ("loss", "accuracy")} == pytest.approx(
-        numpy_scores(plain(X), Y), rel=1e-5
-    )
+    assert run.metrics["test/loss"] == pytest.approx(penalised(plain, DATA, None), rel=1e-5)
+    assert run.metrics["test/accuracy"] == numpy_scores(plain(X), Y)["accuracy"]
+
+
+def test_an_objective_that_scales_its_inputs_is_scored_with_that_scaling():
+    step = gradient_step(lambda model, batch, clock: cross_entropy(model(batch[0] / 255), batch[1]))
+    run = bare_fit(Net(), (255 * X, Y), (255 * X, Y), optax.sgd(0.1), num_epochs=2, train_step=step)
+    assert run.best.metric == "test/loss" and "test/accuracy" not in run.metrics
+    assert run.metrics["test/loss"] == pytest.approx(numpy_scores(run.model(X), Y)["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "threshold"),
+    [
+        (lambda z: z, optax.sigmoid_binary_cross_entropy, 0),
+        (nnx.sigmoid, lambda p, y: -(y * jnp.log(p) + (1 - y) * jnp.log(1 - p)), 0.5),
+        (lambda z: z, metrics.mse, 0.5),
+    ],
+    ids=["logit", "probability", "least squares"],
+)
+def test_one_output_is_cut_where_its_loss_cuts_it(last, loss, threshold):
+    data = (X, (Y[:, None] == 1).astype(np.float32))
+    run = bare_fit(nnx.Sequential(linear(6, 1), last), data, data, optax.sgd(0.1), loss, 5)
+    assert run.metrics["test/accuracy"] == np.mean((np.asarray(run.model(X)) > threshold) == data[1])
+
+
+def test_nan_in_a_side_metric_is_no_divergence_and_nan_under_any_name_is():
+    step = gradient_step(lambda *arguments: (objective(*arguments), {"loss_on_rare_class": jnp.nan}))
+    assert bare_fit(Net(), DATA, num_epochs=1, train_step=step).status == "finished"
+    with pytest.raises(FloatingPointError, match="step 1"):
+        bare_fit(Net(), DATA, num_epochs=1, train_step=lambda *_: {"nll": jnp.nan})
 
 
 def test_a_token_weighted_loss_is_a_mean_over_tokens_even_where_a_batch_has_none():
     data, model = {"x": X, "mask": MASK}, Net()
     expected = ((np.asarray(model(X)) - X[:, :3]) ** 2)[MASK].mean()
-    run = bare_fit(
-        model, data, data, optax.sgd(0.0), num_epochs=1, batch_size=2, train_step=gradient_step(masked)
-    )
+    run = bare_fit(model, data, data, optax.sgd(0.0), num_epochs=1, batch_size=2, train_step=gradient_step(masked))
     assert run.metrics["train/loss"] == pytest.approx(expected) == run.metrics["test/loss"]
 
 
@@ -159,9 +182,7 @@ def test_several_optimizers_each_train_their_part_and_log_their_rate():
             optimizer.update(model[name], nnx.grad(objective)(model[name], batch, clock))
 
     model, plain, rates = build(), build(), {"a": 0.5, "b": 0.25}
-    optimizers = {
-        name: nnx.Optimizer(model[name], optax.adam(rate), wrt=nnx.Param) for name, rate in rates.items()
-    }
+    optimizers = {name: nnx.Optimizer(model[name], optax.adam(rate), wrt=nnx.Param) for name, rate in rates.items()}
     run = bare_fit(model, BATCHES, None, optimizers, num_epochs=1, train_step=train_step)
     for name, rate in rates.items():
         plain_loop(plain[name], optax.adam(rate), BATCHES)
@@ -178,9 +199,7 @@ def test_lbfgs_reaches_the_least_squares_solution():
 
 def test_reduce_on_plateau_gets_the_loss():
     tx = optax.chain(optax.sgd(1e-9), optax.contrib.reduce_on_plateau(factor=0.5, patience=2))
-    rates = [
-        row["train/learning_rate"] / 1e-9 for row in bare_fit(Net(), [DATA], None, tx, num_epochs=5).history
-    ]
+    rates = [row["train/learning_rate"] / 1e-9 for row in bare_fit(Net(), [DATA], None, tx, num_epochs=5).history]
     assert rates == pytest.approx([1, 1, 0.5, 0.5, 0.25])
 
 

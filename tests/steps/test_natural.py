@@ -27,12 +27,7 @@ def two_errors(outputs, labels):
     ("make", "labels", "loss", "step"),
     [
         (lambda: Net(width=2), Y, cross_entropy, None),
-        (
-            lambda: Net(1, width=2),
-            Y % 2,
-            lambda z, y: optax.sigmoid_binary_cross_entropy(z[:, 0], y).mean(),
-            None,
-        ),
+        (lambda: Net(1, width=2), Y % 2, lambda z, y: optax.sigmoid_binary_cross_entropy(z[:, 0], y).mean(), None),
         (lambda: TwoHeads(width=2), Y, two_errors, natural_gradient_step(two_errors, "squared_error")),
     ],
     ids=["softmax", "one logit", "nested squared error"],
@@ -57,16 +52,10 @@ def test_the_samples_covariance_is_the_gauss_newton_matrix(make, labels, loss, s
 
 @pytest.mark.parametrize(("every", "factors"), [(1, [0, 1, 2, 3]), (2, [0, 1, 1, 2])])
 def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
-    counting = Preconditioner(
-        lambda p: jnp.zeros(()), lambda u, n: optax.tree.scale(n, u), lambda sample, n: n + 1
-    )
+    counting = Preconditioner(lambda p: jnp.zeros(()), lambda u, n: optax.tree.scale(n, u), lambda sample, n: n + 1)
     batches, model, plain = in_batches(blobs(64)), Net(stateful=True), Net(stateful=True)
     bare_fit(
-        model,
-        batches,
-        None,
-        optax.chain(precondition(counting, sample_every=every), optax.sgd(0.1)),
-        num_epochs=1,
+        model, batches, None, optax.chain(precondition(counting, sample_every=every), optax.sgd(0.1)), num_epochs=1
     )
     plain_loop(plain, optax.sgd(lambda step: 0.1 * jnp.array(factors)[step]), batches)
     assert_same(model, plain, 1e-5)
@@ -75,12 +64,8 @@ def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
 @pytest.mark.parametrize(("shape", "block_size"), [((5, 3), 8), ((2, 2, 2, 3), 8), ((5, 3), 3)])
 def test_the_preconditioners_against_dense_numpy(shape, block_size):
     random, damping = np.random.default_rng(0), 0.01
-    *samples, update = (
-        {"kernel": random.standard_normal(shape), "bias": random.standard_normal(3)} for _ in range(4)
-    )
-    preconditioner = kronecker_fisher(
-        decay=0.5, damping=damping, max_norm=None, invert_every=2, block_size=block_size
-    )
+    *samples, update = ({"kernel": random.standard_normal(shape), "bias": random.standard_normal(3)} for _ in range(4))
+    preconditioner = kronecker_fisher(decay=0.5, damping=damping, max_norm=None, invert_every=2, block_size=block_size)
     state = preconditioner.init(update)
     np.testing.assert_allclose(preconditioner.transform(update, state)["kernel"], update["kernel"], rtol=1e-6)
     for sample in samples:
@@ -88,22 +73,16 @@ def test_the_preconditioners_against_dense_numpy(shape, block_size):
     found = preconditioner.transform(update, state)
 
     def mean(fn):
-        return np.average(
-            [fn(s["kernel"].reshape(-1, 3), s["bias"]) for s in samples], axis=0, weights=[1, 2, 4]
-        )
+        return np.average([fn(s["kernel"].reshape(-1, 3), s["bias"]) for s in samples], axis=0, weights=[1, 2, 4])
 
     left, right = mean(lambda g, b: g @ g.T), mean(lambda g, b: g.T @ g)
     block = np.arange(len(left)) // block_size
     left, trace, ratio = left * (block[:, None] == block), np.trace(left), len(left) / 3
     factors = [
-        f * np.sqrt(r / trace) + np.sqrt(damping) * np.eye(len(f))
-        for f, r in ((left, ratio), (right, 1 / ratio))
+        f * np.sqrt(r / trace) + np.sqrt(damping) * np.eye(len(f)) for f, r in ((left, ratio), (right, 1 / ratio))
     ]
     np.testing.assert_allclose(
-        found["kernel"].ravel(),
-        np.linalg.solve(np.kron(*factors), update["kernel"].ravel()),
-        rtol=1e-3,
-        atol=1e-4,
+        found["kernel"].ravel(), np.linalg.solve(np.kron(*factors), update["kernel"].ravel()), rtol=1e-3, atol=1e-4
     )
     np.testing.assert_allclose(found["bias"], update["bias"] / (mean(lambda g, b: b**2) + damping), rtol=1e-5)
 

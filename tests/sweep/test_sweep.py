@@ -39,9 +39,7 @@ def test_runs_equal_those_done_alone_and_are_ranked():
         assert run.history == alone.history and (run.log_dir / "hparams.json").exists()
         assert_same(*(load_ckpt(build(hparams)[0], each.ckpt_dir) for each in (run, alone)))
     scores = [run.best.value for hparams, run in table.runs if hparams["lr"] == 0.03]
-    assert (table.rows[0]["mean"], table.rows[0]["std"]) == pytest.approx(
-        (np.mean(scores), np.std(scores, ddof=1))
-    )
+    assert (table.rows[0]["mean"], table.rows[0]["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
     assert nnxfit.evaluate(load_ckpt(Net(stateful=True, width=14), table.best.path), TEST, batch_size=16)[
         "loss"
     ] == min(scores)
@@ -60,12 +58,7 @@ def test_seeds_subsets_and_numbers_compile_once():
 
     with compilations() as compiled:
         table = sweep(
-            build,
-            {"lr": [0.1, 0.9], "examples": [32, 64], "seed": [3, 4]},
-            None,
-            TEST,
-            progress=False,
-            **ARGUMENTS,
+            build, {"lr": [0.1, 0.9], "examples": [32, 64], "seed": [3, 4]}, None, TEST, progress=False, **ARGUMENTS
         )
     assert len(table.runs) == 8 and compiled.count("jit(nnxfit_steps)") == 2  # training, and evaluation
 
@@ -75,14 +68,12 @@ def test_a_second_call_does_only_what_is_new_and_a_diverged_run_is_recorded():
     files = set(Path().rglob("*"))
     second = run_sweep([0.01, 0.02, np.inf])
     assert len(built()) == 6 and files < set(Path().rglob("*"))
-    assert [(row["hparams"]["lr"], row["diverged"]) for row in second.rows] == [
-        (0.02, 0),
-        (0.01, 0),
-        (np.inf, 2),
-    ]
+    assert [(row["hparams"]["lr"], row["diverged"]) for row in second.rows] == [(0.02, 0), (0.01, 0), (np.inf, 2)]
     assert first.rows[0] == second.rows[1] and "diverged" in str(second)
     with pytest.raises(ValueError, match="another name"):
         run_sweep(num_epochs=5)
+    with pytest.raises(ValueError, match="another name"):
+        sweep(lambda hparams: build(hparams), {"lr": [0.01]}, DATA, TEST, **ARGUMENTS)
 
 
 def test_a_sweep_killed_midway_gives_the_table_of_an_unbroken_one():
