@@ -43,7 +43,7 @@ def main():
     added = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
     print(
         f"import nnxfit adds {added:.2f} s to importing Flax\n"
-"\n| job | seconds | ratio | peak MB |\n| --- | --- | --- | --- |"
+        "\n| job | seconds | ratio | peak MB |\n| --- | --- | --- | --- |"
     )
     base = None
     for name, factors in {
@@ -62,7 +62,7 @@ def main():
         seconds, megabytes = in_new_process(__file__, examples, 1, 16, path)
     print(
         f"\nan epoch of a {MAPPED_GIGABYTES} GiB memory map, with {ALLOWED_GIGABYTES} GiB allowed: "
-f"{seconds:.0f} s, {megabytes:.0f} MB private"
+        f"{seconds:.0f} s, {megabytes:.0f} MB private"
     )
 
 

@@ -89,7 +89,7 @@ def main():
         shown = ", ".join(f"{count:,}" if count < math.inf else "not reached" for count in counts)
         print(
             f"| {method} | {rate:g}, {steps} | {shown} | "
-f"{statistics.median(stepping):.2f} | {statistics.median(compiling):.2f} |",
+            f"{statistics.median(stepping):.2f} | {statistics.median(compiling):.2f} |",
             flush=True,
         )
 

@@ -7,6 +7,7 @@ import pkgutil
 import re
 
 import pytest
+from flax import nnx
 from helpers import ROOT, python
 
 import nnxfit
@@ -31,7 +32,7 @@ def signature(function):
 
 def surface():
     for name, value in public():
-        yield name + signature(value)
+        yield name + signature(value.__init__ if inspect.isclass(value) and issubclass(value, nnx.Module) else value)
         for member, attribute in sorted(vars(value).items()) if inspect.isclass(value) else ():
             if not member.startswith("_"):
                 yield f"{name}.{member}{signature(attribute) if inspect.isfunction(attribute) else ''}"

@@ -49,7 +49,7 @@ class Graph:
         self.arrays: Arrays = [_plain(leaf) for _, leaf in leaves]
 
     def same_structure(self, other: "Graph") -> bool:
-        return self._graphdef == other._graphdef and self._treedef == other._treedef
+        return (self._graphdef, self._treedef) == (other._graphdef, other._treedef)
 
     def select(self, only: Any) -> list[int]:
         """The positions of the arrays that an NNX filter picks."""
@@ -91,7 +91,7 @@ class Graph:
         leaves = list(arrays)
         for i, impl in self._key_impls.items():
             leaves[i] = _apply(lambda data, impl=impl: jax.random.wrap_key_data(data, impl=impl), leaves[i])
-        return self._treedef.unflatten(leaves)
+        return jax.tree.unflatten(self._treedef, leaves)
 
 
 def replaced(arrays: Arrays, changes: dict[int, Any]) -> Arrays:

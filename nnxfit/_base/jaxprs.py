@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ def rewrite(program: Any, rule: Rule) -> Any:
 
     eqns = []
     for eqn in program.eqns:
-        operands = [v.aval for v in eqn.invars]
+        operands: list[Any] = [v.aval for v in eqn.invars]
         if replacement := rule(eqn.primitive.name, operands, eqn.params):
             shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands]
             with jax.disable_jit(False):
@@ -55,7 +55,7 @@ def rewritten(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
 
     def wrapper(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        return jax.tree.structure(shapes).unflatten(call(rewrite(closed, rule), *jax.tree.leaves(args)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), call(rewrite(closed, rule), *jax.tree.leaves(args)))
 
     return wrapper
 
@@ -97,7 +97,7 @@ def lift_constants(closed: Any) -> Lifted:
     def lift(eqn: Any, position: int, atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or not _liftable(eqn, atom):
             return atom
-        value = np.asarray(atom.val, atom.aval.dtype)
+        value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
         # One input serves a line of source that runs many times, as optax's do for each parameter. Equal
         # values from different lines stay apart, since in the next run they may differ.
         source = (eqn.source_info.traceback, eqn.primitive, position, atom.aval, value.tobytes())
@@ -144,7 +144,8 @@ def _without_division(eqn: Any) -> Any:
     divisor, result = eqn.invars[-1], eqn.outvars[0].aval if eqn.outvars else None
     if eqn.primitive.name != "div" or not isinstance(divisor, core.Literal) or result is None or result.size == 1:
         return eqn
-    if divisor.aval.dtype != np.float32 or divisor.aval.shape or not 1e-30 < abs(float(divisor.val)) < 1e30:
+    kind: Any = divisor.aval
+    if kind.dtype != np.float32 or kind.shape or not 1e-30 < abs(float(divisor.val)) < 1e30:
         return eqn
     (product,) = jax.make_jaxpr(jax.lax.mul)(np.float32(1), np.float32(1)).eqns
     factor = core.Literal(np.float32(1) / np.float32(divisor.val), divisor.aval)

@@ -19,7 +19,7 @@ def faster_form(
 ) -> Callable[..., Any] | None:
     """A rule for `jaxprs.rewrite`."""
     if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(operands[0].ndim):
-        if one_device and _is_kernel_gradient(*operands, params):
+        if one_device and _is_kernel_gradient(operands[0], operands[1], params):
             return partial(_kernel_gradient, params)
         return partial(_convolve_channels_last, params)
     if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p and _tiles(params):
@@ -76,7 +76,8 @@ def _kernel_gradient(params: dict[str, Any], image: jax.Array, cotangent: jax.Ar
         return padded.reshape(parts, size, *array.shape[1:])
 
     def add(total: jax.Array, part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        padded = lax.pad(part[0], np.float32(0), [(0, 0, 0), *((*pad, 0) for pad in params["padding"]), (0, 0, 0)])
+        padding = [(low, high, 0) for low, high in ((0, 0), *params["padding"], (0, 0))]
+        padded = lax.pad(part[0], np.float32(0), padding)
         views = []
         for position in np.ndindex(*extent):
             axes = zip(position, params["window_strides"], window, params["rhs_dilation"], strict=True)

@@ -43,7 +43,7 @@ class Layout:
         self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
 
     def describe(self) -> str:
-        used = self.everywhere.device_set
+        used: set[Any] = self.everywhere.device_set
         kind = f"{len(used)} x {next(iter(used)).device_kind}"
         axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items()) if self.mesh else ""
         hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
@@ -96,7 +96,7 @@ class Layout:
 
     def replicate(self, tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(devices.place(leaves, [self.everywhere] * len(leaves)))
+        return jax.tree.unflatten(structure, devices.place(leaves, [self.everywhere] * len(leaves)))
 
     def block_types(self, spec: BatchSpec, capacity: int) -> list[jax.ShapeDtypeStruct]:
         """The arrays that `put` makes. Batches are padded until the devices can share them evenly."""
@@ -112,7 +112,7 @@ class Layout:
     def unpad(self, fields: Arrays, spec: BatchSpec) -> Any:
         """One batch of a block as the user's step gets it: the real rows only, however many they are."""
         if self.mesh is None:
-            return spec.treedef.unflatten(fields)
+            return jax.tree.unflatten(spec.treedef, fields)
         segment, split = self._segment(spec), NamedSharding(self.mesh, PartitionSpec(DATA_AXIS))
 
         def real_rows(field: jax.Array) -> jax.Array:
@@ -122,7 +122,8 @@ class Layout:
             rows = jnp.concatenate([field[i * segment : i * segment + size] for i, size in sizes])
             return jax.lax.with_sharding_constraint(rows, split) if isinstance(rows, jax.core.Tracer) else rows
 
-        return spec.treedef.unflatten(real_rows(f) if b else f for f, b in zip(fields, spec.batched, strict=True))
+        leaves = [real_rows(field) if batched else field for field, batched in zip(fields, spec.batched, strict=True)]
+        return jax.tree.unflatten(spec.treedef, leaves)
 
     def put(self, block: Block, check: Check | None) -> Arrays:
         """Sends a block to the devices. Each process reads only the rows that its devices hold."""
@@ -132,7 +133,7 @@ class Layout:
         def read(lo: int, hi: int) -> list[np.ndarray]:
             fields = block.read(lo, hi)
             if check is not None:
-                check(spec.treedef.unflatten(field[: block.count] for field in fields))
+                check(jax.tree.unflatten(spec.treedef, [field[: block.count] for field in fields]))
             return fields
 
         if self.mesh is None:

@@ -122,7 +122,7 @@ class Ledger:
 def fetch(totals: Totals) -> Totals:
     """The totals on the host. This waits for the device."""
     leaves, structure = jax.tree.flatten(totals)
-    return structure.unflatten(to_host(leaves))
+    return jax.tree.unflatten(structure, to_host(leaves))
 
 
 def _vector(values: list[Any]) -> jax.Array:

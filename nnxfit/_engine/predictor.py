@@ -45,7 +45,7 @@ def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layou
         executable = cache.compiled(key, lambda: function.lower(*state, *fields)).result()
 
         def run(state: Arrays, fields: Arrays) -> Any:
-            return jax.tree.structure(shapes).unflatten(executable(*state, *fields))
+            return jax.tree.unflatten(jax.tree.structure(shapes), executable(*state, *fields))
 
     def call(state: Arrays, fields: Arrays) -> tuple[Arrays, Any]:
         changes, result = run(state, fields)
@@ -63,4 +63,4 @@ def _own_rows(result: Any, spec: BatchSpec) -> Any:
         )
     start = sum(spec.shares[: jax.process_index()])
     rows = spec.shares[jax.process_index()] if spec.shares else spec.size
-    return structure.unflatten(leaf[start : start + rows] for leaf in devices.to_host(leaves))
+    return jax.tree.unflatten(structure, [leaf[start : start + rows] for leaf in devices.to_host(leaves)])

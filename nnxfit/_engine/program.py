@@ -127,7 +127,7 @@ def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[in
             added = jaxprs.call(add, *jax.tree.leaves(totals), *entry, slot[0].astype(jnp.int32))
             # A step may give weakly typed arrays, and the next step must get the types that this one got.
             flat = zip([*new, *added], jax.tree.leaves(carry), strict=True)
-            return jax.tree.structure(carry).unflatten(_typed_like(x, old) for x, old in flat)
+            return jax.tree.unflatten(jax.tree.structure(carry), [_typed_like(x, old) for x, old in flat])
 
         start, stop = schedule.bounds[0], schedule.bounds[1]
         return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))

@@ -79,7 +79,7 @@ class Runner:
 
     def metric_names(self) -> list[str] | None:
         """None until the step has been traced, or under `jax.disable_jit()` has run."""
-        return self.ledger and list(self.ledger.read(self.ledger.zeros()))
+        return list(self.ledger.read(self.ledger.zeros())) if self.ledger else None
 
     def typed(self, state: Arrays) -> Arrays:
         """The state in the types that the programs take, which tracing may have widened."""
@@ -169,7 +169,7 @@ class Runner:
         with self._layout.active():
             clock = clock_at(*self._layout.replicate((schedule.bounds, schedule.slots[0])))
             changes, entry = self._flat_step(spec, state, [field[0] for field in block], clock)
-            self._check_batch(spec.treedef.unflatten(map(np.asarray, block)))
+            self._check_batch(jax.tree.unflatten(spec.treedef, map(np.asarray, block)))
             assert self.ledger is not None
             totals = self.ledger.add(totals or self.zeros, entry, clock.step)
         return replaced(state, changes), totals

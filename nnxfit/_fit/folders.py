@@ -127,8 +127,8 @@ class Folders:
     def _write_record(self) -> None:
         run, record = self._run, self.record
         record.status, record.done, record.epoch = run.status, run._done._asdict(), run.epoch
-        record.best = run._best and {k: v for k, v in asdict(run._best).items() if k != "path"}
+        record.best = {k: v for k, v in asdict(run._best).items() if k != "path"} if run._best else None
         for folder in filter(None, (run.ckpt_dir, run.log_dir)):
-            record.ckpt_dir = run.ckpt_dir and os.path.relpath(run.ckpt_dir, folder)
-            record.log_dir = run.log_dir and os.path.relpath(run.log_dir, folder)
+            record.ckpt_dir = os.path.relpath(run.ckpt_dir, folder) if run.ckpt_dir else None
+            record.log_dir = os.path.relpath(run.log_dir, folder) if run.log_dir else None
             record.write(folder)

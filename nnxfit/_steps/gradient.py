@@ -43,7 +43,7 @@ class Differentiable:
         return result, self._graph.changes(model, arrays)
 
     def as_state(self, params: Arrays) -> Any:
-        return self._structure.unflatten(params)
+        return jax.tree.unflatten(self._structure, params)
 
     def update(self, grads: Arrays, changes: dict[int, Any], **offered: Any) -> None:
         """Applies the gradients. The optimizer gets those of the `offered` arguments that it needs."""

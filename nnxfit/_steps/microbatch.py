@@ -46,7 +46,7 @@ def in_parts(differentiate: Differentiate, parts: int) -> Differentiate:
         def add(carry: Any, part: tuple[jax.Array, Arrays]) -> tuple[Any, Any]:
             sums, arrays = carry
             number, rows = part[0], iter(part[1])
-            batch = spec.treedef.unflatten(next(rows) if batched else leaf for leaf, batched in leaves)
+            batch = jax.tree.unflatten(spec.treedef, [next(rows) if batched else leaf for leaf, batched in leaves])
             one = differentiate(params, arrays, batch, clock._replace(key=jax.random.fold_in(clock.key, number)))
             changed.update(one.changes)
             arrays = [jnp.asarray(one.changes.get(i, old), old.dtype) for i, old in enumerate(arrays)]

@@ -58,8 +58,8 @@ class NaturalStep:
 
         def fisher_sample() -> Any:
             leaves, structure = jax.tree.flatten(outputs)
-            keys = jax.random.split(clock.key, len(leaves))
-            noise = structure.unflatten(jax.random.normal(k, x.shape) for k, x in zip(keys, leaves, strict=True))
+            keys = jax.tree.unflatten(structure, list(jax.random.split(clock.key, len(leaves))))
+            noise = jax.tree.map(lambda k, x: jax.random.normal(k, x.shape), keys, outputs)
             scaled = jax.tree.map(lambda z, x: z.astype(x.dtype), self.hessian_sqrt(outputs, noise), outputs)
             return nnx.as_pure(pure.as_state(pull_back(scaled)[0]))
 

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from nnxfit._steps import classes
 from nnxfit._steps.clock import Clock
@@ -60,7 +59,7 @@ class Supervised:
                 return {}
             if classes.label_form(outputs.shape, labels.shape) == "binary":
                 # One output is a probability, and not a logit, if the loss is content with 0 for the class 0.
-                loss, _ = self.of_outputs(*optax.tree.zeros_like((outputs, labels)), clock)
+                loss, _ = self.of_outputs(jnp.zeros_like(outputs), jnp.zeros_like(labels), clock)
                 outputs = outputs - jnp.where(total_and_count(loss, 1)[0] > 1e-3, 0, 0.5)
         return {"accuracy": classes.accuracy(outputs, labels)}
 
@@ -98,7 +97,8 @@ def objective_score(objective: Callable[..., Any], first_batch: Any) -> Callable
 @contextmanager
 def _noting_calls(model: Any) -> Iterator[list[tuple[tuple[Any, ...], Any]]]:
     """Collects the arguments and outputs of each `model(...)`. The model is the trace's own copy."""
-    calls, own_type = [], type(model)
+    calls: list[Any] = []
+    own_type: Any = type(model)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         calls.append((args, own_type.__call__(self, *args, **kwargs)))

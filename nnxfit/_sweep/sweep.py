@@ -98,8 +98,9 @@ def fit_arguments_from(built: Any) -> dict[str, Any]:
 def _train(build: Build, hparams: dict[str, Any], log_name: str, shared: dict[str, Any], earlier: Run | None) -> Run:
     resume = bool(earlier and earlier.ckpt_dir and runs.checkpoints(earlier.ckpt_dir, "resume", "step"))
     arguments = shared | fit_arguments_from(build(dict(hparams)))
+    arguments.update(log_name=log_name, hparams=hparams, seed=hparams["seed"], resume=resume)
     with suppress(FloatingPointError):  # the run's record says that it diverged
-        fit(**arguments | {"log_name": log_name, "hparams": hparams, "seed": hparams["seed"], "resume": resume})
+        fit(**arguments)
     run = _newest(shared["ckpt_dir"], log_name)
     if run is None or run.status not in _ENDED:
         raise RuntimeError(f"The run {log_name} was cut short. Call the sweep again to go on.")

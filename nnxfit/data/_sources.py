@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -240,15 +240,15 @@ class _Stream(Source):
     def _batches(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
         first, iterator, self._iterator = self.first, self._iterator, None
         held = [] if iterator is None or cursor.state is not None else [first]
-        iterator = self._open() if iterator is None else iterator
+        iterator = cast(Any, self._open() if iterator is None else iterator)
         if cursor.state is not None:
-            iterator.set_state(_decode(cursor.state))  # type: ignore[attr-defined]
+            iterator.set_state(_decode(cursor.state))
         rest = self._stacked(iterator, self._rows) if self._rows else map(self._convert, iterator)
         skip = cursor.batches if cursor.state is None else 0
         batches = itertools.chain(held, rest)
         collections.deque(itertools.islice((b for b in batches if spec_of(b).size), skip), maxlen=0)
         for batch in batches:
-            yield batch, None if self.replays else _encode(iterator.get_state())  # type: ignore[attr-defined]
+            yield batch, None if self.replays else _encode(iterator.get_state())
 
     def _stacked(self, examples: Iterator[Any], rows: int) -> Iterator[Any]:
         while group := [self._copy(example) for example in itertools.islice(examples, rows)]:

@@ -77,4 +77,4 @@ def _as_arrays(examples: Iterable[Any], count: int) -> Any:
             if leaf.shape != array.shape[1:]:
                 return None
             array[i] = leaf
-    return treedef.unflatten(arrays)
+    return jax.tree.unflatten(treedef, arrays)

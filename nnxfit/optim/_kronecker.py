@@ -86,7 +86,7 @@ def _separate(tree: Any) -> tuple[list[jax.Array], list[jax.Array]]:
 
 def _rejoin(like: Any, kernels: list[jax.Array], rest: list[jax.Array]) -> Any:
     sources = {True: iter(kernels), False: iter(rest)}
-    return jax.tree.structure(like).unflatten(next(sources[kernel]) for kernel in _are_kernels(like))
+    return jax.tree.unflatten(jax.tree.structure(like), [next(sources[kernel]) for kernel in _are_kernels(like)])
 
 
 def _sides(kernel: jax.Array) -> tuple[int, int]:

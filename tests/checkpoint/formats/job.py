@@ -5,6 +5,7 @@ To add a version: `PYTHONPATH=tests python tests/checkpoint/formats/job.py tests
 
 import contextlib
 import sys
+from pathlib import Path
 
 import optax
 from helpers import Crash, Net, blobs, crash_at, quiet_fit
@@ -31,3 +32,5 @@ def train(folder, *callbacks):
 if __name__ == "__main__":
     with contextlib.suppress(Crash):
         train(sys.argv[1], crash_at(6))
+    for marker in Path(sys.argv[1]).rglob("commit_success.txt"):  # orbax notes the absolute path there
+        marker.write_text("Checkpoint commit was successful\n")
