@@ -25,7 +25,10 @@ def fake(model, key, count):
 
 @gradient_step
 def critic_step(model, real, clock):
-    return nnx.softplus(-model.critic(real)) + nnx.softplus(model.critic(fake(model, clock.key, len(real))))
+    loss = nnx.softplus(-model.critic(real)) + nnx.softplus(model.critic(fake(model, clock.key, len(real))))
+    # A penalty on the critic's slope at real points keeps the generator from settling on an arc of the ring.
+    slopes = jax.grad(lambda points: model.critic(points).sum())(real)
+    return loss.mean() + 0.1 * (slopes**2).sum(-1).mean()
 
 
 @gradient_step

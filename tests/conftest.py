@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import pytest
@@ -15,5 +16,14 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """Child processes share the cache too."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    for option, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}.items():
+        jax.config.update(option, value)
+        os.environ[option.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,6 +14,7 @@ X, Y = DATA = blobs(61)
 IDENTITY = nnx.Sequential()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("batch_size", [1, 7, 61, 500])
 def test_metrics_do_not_depend_on_the_batch_size(batch_size):
     model, accuracy = Net(), nnx.metrics.MultiMetric(accuracy=nnx.metrics.Accuracy())
@@ -29,6 +30,7 @@ def test_metrics_do_not_depend_on_the_batch_size(batch_size):
             "psnr": metrics.psnr(logits, x[:, :3], peak=2),
             "snr": metrics.snr(logits, x[:, :3]),
             "l1": metrics.l1(logits, x[:, :3]),
+            "share": metrics.summed(lambda ones, rows: int(ones) / int(rows), (y == 1).sum(), len(y)),
             "nnx": metrics.tally(accuracy, logits=logits, labels=y),
             "spread": metrics.tally(nnx.metrics.Welford(), values=x),
         }
@@ -47,6 +49,7 @@ def test_metrics_do_not_depend_on_the_batch_size(batch_size):
         "psnr": 10 * np.log10(4 / np.mean(errors**2)),
         "snr": 10 * np.log10(X[:, :3].var() / np.mean(errors**2)),
         "l1": np.abs(errors).mean(),
+        "share": np.mean(Y == 1),
         "nnx/accuracy": plain["accuracy"],
         "spread/standard_deviation": X.std(),
     }

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nnxfit._base.files import PathLike
+from nnxfit._base.text import printable
 
 
 @contextmanager
@@ -27,5 +28,5 @@ def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (
 
 
 def literal(text: Any) -> str:
-    """Keeps matplotlib from reading a user's text as mathematics."""
-    return str(text).replace("$", r"\$")
+    """Keeps matplotlib from reading a user's text as mathematics, or drawing its control characters."""
+    return printable(text).replace("$", r"\$")

@@ -47,6 +47,8 @@ def write(
         storage.write_arrays(draft, {path: a for path, a in arrays.items() if a.size})  # orbax refuses empty ones
         if history is not None:
             (draft / HISTORY).write_text(files.format_rows(history))
+        for marker in draft.rglob("commit_success.txt"):  # orbax notes the absolute path, and people share models
+            marker.write_text("Checkpoint commit was successful\n")
         written = sorted(path for path in draft.rglob("*") if path.is_file())
         manifest = {
             "format": VERSION,

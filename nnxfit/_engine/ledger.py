@@ -103,6 +103,11 @@ class Ledger:
             values[name] = counter.graph.merge(list(map(jnp.asarray, arrays))).compute()
         return dict(_flatten({name: values[name] for name in self._names}, ""))
 
+    def names(self) -> list[str]:
+        """What `read` will give. Sums of 1 stand in, since a user's `finish` may divide by them."""
+        zeros = self.zeros()
+        return list(self.read(zeros._replace(high=zeros.high + 1)))
+
     def read_recent(self, totals: Totals, since: Totals | None) -> dict[str, float]:
         """The plain means between two totals on the host, and the latest values."""
         with np.errstate(all="ignore"):

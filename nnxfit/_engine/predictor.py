@@ -8,7 +8,7 @@ import jax
 
 from nnxfit._base import devices, jaxprs
 from nnxfit._base.graph import Arrays, Graph, replaced
-from nnxfit._engine import cache
+from nnxfit._engine import cache, scatter
 from nnxfit._engine.layout import Layout
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._sources import Cursor, Source
@@ -39,6 +39,7 @@ def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layou
     run: Any = forward
     if not jax.config.jax_disable_jit:
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
+        closed = scatter.without_padding(closed, layout.mesh)
         placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))
         function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed))
         key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))

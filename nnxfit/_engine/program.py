@@ -10,7 +10,7 @@ import numpy as np
 
 from nnxfit._base import jaxprs
 from nnxfit._base.graph import Arrays
-from nnxfit._engine import cache, cpu
+from nnxfit._engine import cache, cpu, scatter
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.ledger import Entry, Ledger, Totals
 from nnxfit._steps.clock import Clock
@@ -54,7 +54,7 @@ class Trace:
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
             closed = jaxprs.rewrite(closed, partial(cpu.faster_form, one_device=layout.mesh is None))
-        self.lifted = jaxprs.lift_constants(closed)
+        self.lifted = jaxprs.lift_constants(scatter.without_padding(closed, layout.mesh))
 
 
 class Program:

@@ -79,7 +79,7 @@ class Runner:
 
     def metric_names(self) -> list[str] | None:
         """None until the step has been traced, or under `jax.disable_jit()` has run."""
-        return list(self.ledger.read(self.ledger.zeros())) if self.ledger else None
+        return self.ledger.names() if self.ledger else None
 
     def typed(self, state: Arrays) -> Arrays:
         """The state in the types that the programs take, which tracing may have widened."""

@@ -173,3 +173,9 @@ def test_every_released_format_loads_and_resumes(folder, monkeypatch):
     assert resumed.ckpt_dir == recorded.ckpt_dir and resumed.history[: len(recorded.history)] == recorded.history
     assert_same((resumed.model, resumed.optimizer), (unbroken.model, unbroken.optimizer), 1e-4)
     assert resumed.history == [pytest.approx(row, rel=1e-4) for row in unbroken.history]
+
+
+def test_a_checkpoint_does_not_give_away_where_it_was_written(tmp_path):
+    nnxfit.save_ckpt(Net(), "model")
+    contents = [path.read_bytes() for path in (tmp_path / "model").rglob("*") if path.is_file()]
+    assert contents and not any(tmp_path.name.encode() in content for content in contents)

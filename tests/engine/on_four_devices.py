@@ -113,6 +113,17 @@ def test_an_ambient_mesh_and_declared_sharding(kind):
     assert run.history == [pytest.approx(row, rel=1e-4) for row in expected.history]
 
 
+def test_uneven_batches_on_two_axes_scatter_no_padding():
+    def looked_up(model, tokens, clock):
+        return model(tokens).mean(), {"counts": metrics.summed(lambda n: n, jnp.bincount(tokens.ravel(), length=3))}
+
+    tokens, mesh = DATA[1][:14].reshape(7, 2), Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    model = nnx.Embed(3, 1, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    run = bare_fit(model, tokens, None, optax.sgd(1.0), num_epochs=1, train_step=gradient_step(looked_up), mesh=mesh)
+    assert run.metrics["train/counts"] == np.bincount(tokens.ravel()).tolist()
+    np.testing.assert_allclose(model.embedding[:, 0], -np.bincount(tokens.ravel()) / 14, rtol=1e-6)
+
+
 def test_a_mesh_without_a_data_axis():
     with pytest.raises(ValueError, match="axis named 'data'"):
         train(Net(), mesh=jax.make_mesh((4,), ("batch",)))

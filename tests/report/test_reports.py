@@ -103,7 +103,7 @@ def test_a_log_file_gets_whole_lines_and_no_control_characters(capsys):
     assert all(line.isprintable() for line in output.split("\n")) and r"\x1b[2J\r" in output
     assert "Net, 83 parameters" in output and output.count("  test/accuracy 0.5000") == 3
     assert f"{run.ckpt_dir.name}/best-00000001" in output and "epoch 2/2  step 2" in output
-    run.plot("curves.png")
+    assert all(axes.get_title().isprintable() for axes in run.plot("curves.png").axes)
 
 
 def test_a_terminal_gets_a_bar_with_the_pace(monkeypatch):

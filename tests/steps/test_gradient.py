@@ -55,7 +55,7 @@ def test_a_penalty_on_the_weights_equals_weight_decay_and_is_scored_with_accurac
     )
     plain_loop(plain, optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)), BATCHES * 2)
     assert_same(run.model, plain, 1e-6)
-    assert run.metrics["test/loss"] == pytest.approx(penalised(plain, DATA, None), rel=1e-5)
+    assert run.metrics["test/loss"] == pytest.approx(float(penalised(plain, DATA, None)), rel=1e-5)
     assert run.metrics["test/accuracy"] == numpy_scores(plain(X), Y)["accuracy"]
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,8 +65,8 @@ def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
 
 @pytest.mark.parametrize(("shape", "block_size"), [((5, 3), 8), ((2, 2, 2, 3), 8), ((5, 3), 3)])
 def test_the_preconditioners_against_dense_numpy(shape, block_size):
-    random, damping = np.random.default_rng(0), 0.01
-    *samples, update = ({"kernel": random.standard_normal(shape), "bias": random.standard_normal(3)} for _ in range(4))
+    draw, damping = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32), 0.01
+    *samples, update = ({"kernel": draw(shape), "bias": draw(3)} for _ in range(4))
     preconditioner = kronecker_fisher(decay=0.5, damping=damping, max_norm=None, invert_every=2, block_size=block_size)
     state = preconditioner.init(update)
     np.testing.assert_allclose(preconditioner.transform(update, state)["kernel"], update["kernel"], rtol=1e-6)

@@ -5,7 +5,6 @@ To add a version: `PYTHONPATH=tests python tests/checkpoint/formats/job.py tests
 
 import contextlib
 import sys
-from pathlib import Path
 
 import optax
 from helpers import Crash, Net, blobs, crash_at, quiet_fit
@@ -20,7 +19,7 @@ def train(folder, *callbacks):
         blobs(),
         optax.chain(optax.adam(0.05), optim.ema(0.9)),
         num_epochs=3,
-        batch_size=16,
+        batch_size=20,
         best=Best("loss"),
         callbacks=[EarlyStop(patience=5), *callbacks],
         ckpt_dir=folder,
@@ -31,6 +30,4 @@ def train(folder, *callbacks):
 
 if __name__ == "__main__":
     with contextlib.suppress(Crash):
-        train(sys.argv[1], crash_at(6))
-    for marker in Path(sys.argv[1]).rglob("commit_success.txt"):  # orbax notes the absolute path there
-        marker.write_text("Checkpoint commit was successful\n")
+        train(sys.argv[1], crash_at(5))
