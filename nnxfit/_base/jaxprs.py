@@ -27,6 +27,8 @@ def rewrite(program: Any, rule: Rule) -> Any:
     """Replaces operations, at any depth.
 
     `rule(name, operand types, params)` returns None, or a function of the operands with the same result type.
+    An operation of one operand is first offered together with the one that made the operand, as "first+second",
+    with the first's operands and the params of both.
     """
     if not isinstance(program, core.Jaxpr):
         return program.replace(jaxpr=rewrite(program.jaxpr, rule))
@@ -36,18 +38,26 @@ def rewrite(program: Any, rule: Rule) -> Any:
             return tuple(map(inside, value))
         return rewrite(value, rule) if _is_program(value) else value
 
+    makers = {eqn.outvars[0]: eqn for eqn in program.eqns if len(eqn.outvars) == 1}
     eqns = []
     for eqn in program.eqns:
-        operands: list[Any] = [v.aval for v in eqn.invars]
-        if replacement := rule(eqn.primitive.name, operands, eqn.params):
-            shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands]
-            with jax.disable_jit(False):
-                (wrapped,) = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns
-            eqn = wrapped.replace(invars=eqn.invars, outvars=eqn.outvars)
+        first = makers.get(eqn.invars[0]) if len(eqn.invars) == 1 and isinstance(eqn.invars[0], core.Var) else None
+        if replacement := (first and _replacement([first, eqn], rule)) or _replacement([eqn], rule):
+            eqn = replacement
         elif eqn.primitive.name not in _OPAQUE and any(_programs_in(eqn)):
             eqn = eqn.replace(params={name: inside(value) for name, value in eqn.params.items()})
         eqns.append(eqn)
     return program.replace(eqns=eqns)
+
+
+def _replacement(chain: list[Any], rule: Rule) -> Any:
+    operands = [v.aval for v in chain[0].invars]
+    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, chain[0].params | chain[-1].params)
+    if function is None:
+        return None
+    with jax.disable_jit(False):
+        (eqn,) = jax.make_jaxpr(jax.jit(function))(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands)).eqns
+    return eqn.replace(invars=chain[0].invars, outvars=chain[-1].outvars)
 
 
 def rewritten(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -24,6 +24,11 @@ def faster_form(
         return partial(_convolve_channels_last, params)
     if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p and _tiles(params):
         return partial(_max_pool_gradient, params["window_dimensions"])
+    if name == "reduce_window_sum" and _is_plain_sum(operands[0], params) and _tiles(params):
+        fits = np.less_equal(params["window_dimensions"], operands[0].shape).all()
+        return partial(_sum_pool, params["window_dimensions"]) if fits else None
+    if name == "pad+reduce_window_sum" and _is_plain_sum(operands[0], params) and _spreads_over_tiles(params):
+        return partial(_sum_pool_gradient, params)
     return None
 
 
@@ -110,3 +115,29 @@ def _max_pool_gradient(window: tuple[int, ...], cotangent: jax.Array, image: jax
     spread = jnp.where(winner == numbers, cotangent.reshape(best.shape), 0)
     gradient = jnp.broadcast_to(spread, tiled_shape).reshape(covered)
     return jnp.pad(gradient, [(0, full - part) for full, part in zip(image.shape, covered, strict=True)])
+
+
+def _is_plain_sum(image: Any, params: dict[str, Any]) -> bool:
+    dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
+    return image.dtype == jnp.float32 and image.size > 0 and not dilated and not np.any(params["padding"])
+
+
+def _sum_pool(window: tuple[int, ...], image: jax.Array) -> jax.Array:
+    # XLA fuses slices with the activation before them, and does not fuse a window.
+    covered = [full // width * width for full, width in zip(image.shape, window, strict=True)]
+    return reduce(lax.add, (lax.slice(image, offset, covered, window) for offset in np.ndindex(window)))
+
+
+def _spreads_over_tiles(params: dict[str, Any]) -> bool:
+    """A sum pool's gradient pads between the cotangent's elements, so that a sliding window holds one of them."""
+    axes = zip(params["padding_config"], params["window_dimensions"], params["window_strides"], strict=True)
+    return all(low == between == width - 1 <= high and stride == 1 for (low, high, between), width, stride in axes)
+
+
+def _sum_pool_gradient(params: dict[str, Any], cotangent: jax.Array, filler: jax.Array) -> jax.Array:
+    window = params["window_dimensions"]
+    spread = cotangent + (math.prod(window) - 1) * filler if math.prod(window) > 1 else cotangent
+    for axis, width in enumerate(window):
+        spread = jnp.repeat(spread, width, axis)
+    uncovered = [(0, high - low, 0) for low, high, _ in params["padding_config"]]
+    return lax.pad(spread, math.prod(window) * filler, uncovered)

@@ -15,7 +15,7 @@ from nnxfit._base import jaxprs
 from nnxfit._engine import cpu
 
 
-def both_gradients(fn, *arrays, one_device=True):
+def both_gradients(fn, *arrays, one_device=True, changed=True):
     """XLA's own, and the rewritten ones from inside a loop."""
     gradient = jax.grad(lambda *xs: jnp.sin(fn(*xs)).sum(), range(len(arrays)))
 
@@ -23,7 +23,7 @@ def both_gradients(fn, *arrays, one_device=True):
         return jax.lax.map(lambda x: gradient(*x), [x[None] for x in xs])
 
     rewritten = jaxprs.rewritten(looped, functools.partial(cpu.faster_form, one_device=one_device))
-    assert str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
+    assert not changed or str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
     return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
 
 
@@ -54,6 +54,27 @@ def test_convolution_gradients(seed, monkeypatch):
 def test_max_pool_gradients_with_ties(shape, window):
     image = np.random.default_rng(0).integers(3, size=shape).astype(np.float32)
     np.testing.assert_array_equal(*both_gradients(lambda x: nnx.max_pool(x, window, window), image))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_mean_pools_and_their_gradients(seed):
+    random = np.random.default_rng(seed)
+    window = tuple(random.integers(1, 4, size=1 + seed % 2).tolist())
+    strides = window if seed % 4 else tuple(random.integers(1, 4, size=len(window)).tolist())
+    image = random.standard_normal((2, *random.integers(3, 9, size=len(window)), 3), np.float32)
+    padding = "VALID" if seed % 5 else "SAME"
+    tiles = strides == window and padding == "VALID"
+    gradients = both_gradients(lambda x: nnx.avg_pool(x, window, strides, padding), image, changed=tiles)
+    np.testing.assert_allclose(*gradients, atol=1e-5)
+
+
+def test_a_window_over_padding_that_is_not_zero():
+    def slide(x):
+        return jax.lax.reduce_window(jax.lax.pad(x, 10.0, [(1, 2, 1)]), 0.0, jax.lax.add, (2,), (1,), "VALID")
+
+    faster = jaxprs.rewritten(slide, functools.partial(cpu.faster_form, one_device=True))
+    assert "_sum_pool_gradient" in str(jax.make_jaxpr(faster)(jnp.ones(2)))
+    assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]
 
 
 def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results():
