@@ -47,6 +47,14 @@ def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, An
     return named
 
 
+def differences(settings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each setting, flat, without the hparams that all share. A lone setting stays whole."""
+    flat = [hparams.flat(hparams.plain(setting)) for setting in settings]
+    names = {name for setting in flat for name in setting}
+    varying = {name for name in names if len({repr(setting.get(name)) for setting in flat}) > 1} or names
+    return [{name: value for name, value in setting.items() if name in varying} for setting in flat]
+
+
 def _name(run: dict[str, Any]) -> str:
     """Depends on the run's hparams alone, so that a grid can grow or be reordered."""
     flat = hparams.flat(hparams.plain(run))

@@ -13,8 +13,8 @@ from nnxfit._checkpoint import format, runs
 from nnxfit._fit.fit import fit
 from nnxfit._fit.reopen import load_run
 from nnxfit._loop.run import Run
-from nnxfit._sweep.settings import expand
-from nnxfit._sweep.table import Sweep, outcome
+from nnxfit._sweep.settings import differences, expand
+from nnxfit._sweep.table import Sweep, describe, outcome
 from nnxfit.data._batches import is_whole_set
 
 Build = Callable[[dict[str, Any]], Any]
@@ -65,6 +65,7 @@ def sweep(
     shared["log_dir"] = None if log_dir is None else local_path("log_dir", log_dir) / name
     _require_same_arguments(root, shared | {"build": build})
 
+    labels = dict(zip(planned, map(describe, differences(planned.values())), strict=True))
     ended: dict[str, Run] = {}
     while True:
         for log_name in [each for each in planned if each not in ended]:
@@ -77,9 +78,8 @@ def sweep(
             finally:
                 claim.release()
             if progress:
-                about = ", ".join(f"{key}={value}" for key, value in planned[log_name].items())
                 result = outcome(ended[log_name]) + (" (done earlier)" if reused else "")
-                print(text.printable(f"[{len(ended)}/{len(planned)}] {about}: {result}"), flush=True)
+                print(text.printable(f"[{len(ended)}/{len(planned)}] {labels[log_name]}: {result}"), flush=True)
         if len(ended) == len(planned) or not wait:
             return Sweep([(hparams, ended.get(log_name)) for log_name, hparams in planned.items()])
         time.sleep(_SECONDS_BETWEEN_LOOKS)

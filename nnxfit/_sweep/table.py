@@ -11,6 +11,7 @@ from nnxfit._base.figures import figure, literal
 from nnxfit._base.files import PathLike
 from nnxfit._loop.run import Run
 from nnxfit._report import hparams
+from nnxfit._sweep.settings import differences
 
 # Where nothing is scored, runs are ranked by how they ended.
 _FALLBACK_METRIC = "train/loss"
@@ -20,6 +21,10 @@ def _score(run: Run) -> tuple[str, float]:
     if run.best is not None and run.best.metric is not None and run.best.value is not None:
         return run.best.metric, run.best.value
     return _FALLBACK_METRIC, run.metrics.get(_FALLBACK_METRIC, math.nan)
+
+
+def describe(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in setting.items())
 
 
 def outcome(run: Run) -> str:
@@ -75,7 +80,8 @@ class Sweep:
         self.best = winner.best if winner else None
 
     def __repr__(self) -> str:
-        columns, settings = self._settings()
+        settings = differences(row["hparams"] for row in self.rows)
+        columns = list(dict.fromkeys(name for setting in settings for name in setting))
         extras = [name for name in ("diverged", "pending") if any(row[name] for row in self.rows)]
         lines = [
             [
@@ -91,22 +97,15 @@ class Sweep:
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Draws each setting's runs and mean, saves them to `path` if given, and returns the figure."""
-        columns, settings = self._settings()
+        settings = differences(row["hparams"] for row in self.rows)
         with figure(path, size=(6.5, 1.2 + 0.3 * len(self.rows))) as drawn:
             (axes,) = drawn.axes
             labels = []
             for height, (row, setting) in enumerate(zip(self.rows, settings, strict=True)):
                 axes.plot(row["scores"], [height] * len(row["scores"]), "o", color="C0", alpha=0.4)
                 axes.plot(row["mean"], height, "|", color="black", markersize=12)
-                label = ", ".join(f"{column}={setting[column]}" for column in columns if column in setting)
+                label = describe(setting)
                 labels.append(literal(label + (f" ({row['diverged']} diverged)" if row["diverged"] else "")))
             axes.set_yticks(range(len(labels)), labels)
             axes.set(xlabel=literal(f"{self.metric} (each seed, and the mean)"), ylim=(len(labels) - 0.5, -0.5))
         return drawn
-
-    def _settings(self) -> tuple[list[str], list[dict[str, Any]]]:
-        """The hparams that differ between settings, and each row's flat hparams."""
-        settings = [hparams.flat(hparams.plain(row["hparams"])) for row in self.rows]
-        names = list(dict.fromkeys(name for setting in settings for name in setting))
-        varying = [name for name in names if len({repr(setting.get(name)) for setting in settings}) > 1]
-        return varying or names, settings
