@@ -148,7 +148,6 @@ class Loop:
             # A run that resumes with no steps left to do may come back to its last row.
             again = run.history and run.history[-1]["step"] == row["step"]
             run.history.append(run.history.pop() | row if again else row)
-        run.timing = self._watch.read()
         # All processes take part, even where a callback has logged on one of them alone.
         self._tell(lambda reporter: reporter.row(run, row, run._images) if has_values or run._images else None)
 
@@ -166,6 +165,7 @@ class Loop:
             for reporter in self.reporters:
                 message(reporter)
 
+        self.run.timing = self._watch.read()
         cluster.together(tell)
 
     def _settle(self) -> Totals | None:

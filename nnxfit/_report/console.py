@@ -38,7 +38,7 @@ class Console(Reporter):
             facts["resuming"] = f"at step {run.step:,} (epoch {run.epoch})"
         self._say("\n".join(f"{name:<12}{printable(fact)}" for name, fact in facts.items()))
         self._first = self._mark = run._done
-        self._started, self._marked_at = True, time.monotonic()
+        self._started, self._marked_at = True, _seconds_at_work(run)
         self._rate = 0.0
         if run.status == "running" and _redraws(sys.stdout):
             from tqdm import tqdm
@@ -103,7 +103,7 @@ class Console(Reporter):
         return f"epoch {run.epoch:>{len(str(self._epochs))}}/{self._epochs}" if self._epochs else f"epoch {run.epoch}"
 
     def _pace(self, run: Run, recent: dict[str, float]) -> str:
-        now = time.monotonic()
+        now = _seconds_at_work(run)
         if now - self._marked_at >= 1 or self._mark is self._first:
             self._rate = (run._done.samples - self._mark.samples) / max(now - self._marked_at, 1e-9)
             self._mark, self._marked_at = run._done, now
@@ -119,6 +119,10 @@ class Console(Reporter):
         else:
             self._bar.write(text, file=sys.stdout)
         self._said_at = time.monotonic()
+
+
+def _seconds_at_work(run: Run) -> float:
+    return sum(seconds for activity, seconds in run.timing.items() if activity != "compiling")
 
 
 def _redraws(stream: Any) -> bool:

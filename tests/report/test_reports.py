@@ -128,6 +128,15 @@ def test_the_summary_points_to_a_loader_that_takes_most_of_the_time(capsys):
         assert ("The loader is the bottleneck" in capsys.readouterr().out) == blamed
 
 
+def test_the_pace_leaves_out_compilation():
+    from nnxfit._report.console import Console
+
+    run, console = nnxfit.Run(), Console({}, None, float, [])
+    console.start(run)
+    run.timing, run._done = {"compiling": 60.0, "stepping": 2.0}, run._done._replace(samples=1000)
+    assert console._pace(run, {}) == "500 ex/s"
+
+
 def test_the_plot_draws_the_history_and_marks_the_best():
     run = quiet_fit(Net(), DATA, DATA, num_epochs=3)
     panels = {axes.get_title(): axes for axes in nnxfit.load_run(run.log_dir).plot("curves.png").axes}
