@@ -1,10 +1,16 @@
 """Compiled programs, shared by all the runs of a process."""
 
+import math
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+import jax
+
+from nnxfit._base import cluster
 
 _KEPT_PROGRAMS = 32
 
@@ -17,6 +23,7 @@ def compiled(key: Hashable, lower: Callable[[], Any]) -> Future[Any]:
     with _lock:
         known = _programs.pop(key, None)
         if known is None or (known.done() and known.exception()):
+            _keep_cpu_collectives_off_the_disk()
             compiler = ThreadPoolExecutor(1, thread_name_prefix="nnxfit-compile")
             known = compiler.submit(lower().compile)
             compiler.shutdown(wait=False)
@@ -24,3 +31,14 @@ def compiled(key: Hashable, lower: Callable[[], Any]) -> Future[Any]:
         if len(_programs) > _KEPT_PROGRAMS:
             _programs.popitem(last=False)
         return known
+
+
+def _keep_cpu_collectives_off_the_disk() -> None:
+    # Once JAX's compilation cache holds a step with several all-reduces, CPU processes deadlock inside that
+    # step in the next job (JAX 0.12.1). What is never written is never read.
+    if jax.config.jax_compilation_cache_dir and cluster.several() and jax.default_backend() == "cpu":
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
+        warnings.warn(
+            "Nothing more is written to JAX's compilation cache: with several CPU processes, cached steps hang.",
+            stacklevel=1,
+        )

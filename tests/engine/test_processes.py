@@ -82,6 +82,15 @@ def test_sigterm_to_one_stops_both_at_one_step_and_one_process_resumes():
     assert_like({"history": resumed.history, "weights": weights(resumed.model)}, unbroken)
 
 
+def test_a_second_job_with_the_same_compilation_cache_does_not_hang(monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path("cache").resolve()))
+    for folder in map(Path, ("first", "second")):
+        folder.mkdir()
+        codes, outputs = launch("SIGTERM", folder)
+        assert codes == [143, 143] and "compilation cache" in outputs[0]
+    assert not list(Path("cache").glob("*nnxfit_steps*"))
+
+
 def test_a_killed_worker_fails_the_other_and_the_run_resumes():
     codes, _ = launch("SIGKILL")
     assert codes[1] == -signal.SIGKILL and codes[0] != 0
