@@ -109,6 +109,11 @@ def test_bad_settings(settings, message):
         sweep(build, settings, DATA)
 
 
+def test_progress_names_only_what_differs(capsys):
+    sweep(build, {"lr": [0.1, 0.2], "note": "shared"}, DATA, TEST, **ARGUMENTS)
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["[1/2] lr=0.1", "[2/2] lr=0.2"]
+
+
 if __name__ == "__main__":
 
     def die(run):
@@ -116,8 +121,3 @@ if __name__ == "__main__":
             os.kill(os.getpid(), signal.SIGKILL)
 
     print(run_sweep(callbacks=[Checkpoint(every=Period(steps=5)), Callback(die, every=Period(steps=1))]))
-
-
-def test_progress_names_only_what_differs(capsys):
-    sweep(build, {"lr": [0.1, 0.2], "note": "shared"}, DATA, TEST, **ARGUMENTS)
-    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["[1/2] lr=0.1", "[2/2] lr=0.2"]
