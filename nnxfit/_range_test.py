@@ -12,7 +12,7 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
-from nnxfit._base.graph import without_intermediates
+from nnxfit._base.graph import without_sown
 from nnxfit._callbacks.user import Callback
 from nnxfit._fit.fit import fit
 from nnxfit._loop.period import Period
@@ -85,7 +85,7 @@ def find_lr(
         if run.step > _MIN_STEPS and losses[-1] > (start := max(losses[:_MIN_STEPS])) + abs(start):
             run.stop()
 
-    copy, each_step = without_intermediates(model), Period(steps=1)
+    copy, each_step = without_sown(model), Period(steps=1)
     optimizer = nnx.Optimizer(copy, make_tx(optax.exponential_decay(low, steps - 1, high / low)), wrt=wrt)
     with suppress(FloatingPointError):
         fit(

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from nnxfit._base.graph import is_key
+
 DATA_AXIS = "data"
 
 
@@ -38,6 +40,10 @@ def spec_of(array: Any) -> PartitionSpec | None:
 
 def place(arrays: Sequence[Any], shardings: Sequence[Sharding], *, copy: bool = False) -> list[jax.Array]:
     """The arrays with the given shardings and no weak types. With `copy`, they share no buffer."""
+    if any(map(is_key, arrays)):  # NumPy cannot hold a typed key, so its integers are placed
+        placed = place([jax.random.key_data(a) if is_key(a) else a for a in arrays], shardings, copy=copy)
+        pairs = zip(arrays, placed, strict=True)
+        return [jax.random.wrap_key_data(new, impl=jax.random.key_impl(a)) if is_key(a) else new for a, new in pairs]
     arrays = [
         np.asarray(a) if getattr(a, "weak_type", True) and not spec_of(a) else a  # also Python numbers
         for a in arrays

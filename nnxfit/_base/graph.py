@@ -1,10 +1,14 @@
 """NNX objects as one static structure and a flat list of plain arrays."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
+
+from nnxfit._base.modes import FLAGS, set_mode
+from nnxfit._base.text import some
 
 Path = tuple[str, ...]
 Arrays = list[Any]
@@ -25,12 +29,16 @@ def by_path(tree: Any) -> dict[Path, Any]:
 
 
 def without_intermediates(node: Any) -> Any:
-    """A copy that shares the arrays and has nothing sown, which would otherwise grow with every call."""
-    node = nnx.clone(node)
-    for _, module in nnx.iter_modules(node):
-        for name in [k for k, v in vars(module).items() if isinstance(v, nnx.Intermediate)]:
-            delattr(module, name)
-    return node
+    """A copy that shares the arrays, as a checkpoint holds it."""
+    return _without(node, lambda value: isinstance(value, nnx.Intermediate))
+
+
+def without_sown(node: Any) -> Any:
+    """A copy that shares the arrays and has nothing sown, which would otherwise grow with every call.
+
+    An Intermediate that holds one array stays, since the model may have declared it and assign to it.
+    """
+    return _without(node, lambda value: isinstance(value, nnx.Intermediate) and _is_sown(value))
 
 
 class Graph:
@@ -45,7 +53,7 @@ class Graph:
         leaves, self._treedef = jax.tree.flatten_with_path(self._state)
         self.paths = [path_of(keys) for keys, _ in leaves]
         self.boxed_paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in leaves]
-        self._key_impls = {i: _key_impl(leaf) for i, (_, leaf) in enumerate(leaves) if _is_key(leaf)}
+        self._key_impls = {i: _key_impl(leaf) for i, (_, leaf) in enumerate(leaves) if is_key(leaf)}
         self.arrays: Arrays = [_plain(leaf) for _, leaf in leaves]
 
     def same_structure(self, other: "Graph") -> bool:
@@ -72,15 +80,25 @@ class Graph:
 
     def read(self, node: Any, before: Arrays) -> Arrays:
         """The arrays of `node` after a step. What the step sowed is left behind."""
-        found = by_path(nnx.state(node))
+        graphdef, state = nnx.split(node)
+        if graphdef != self._graphdef and (lost := list(_changes_of_structure(self.merge(before), node))):
+            warnings.warn(
+                f"The step sets {some(lost)}, and that does not last to the next step. What should last must be "
+                "an nnx.Variable that __init__ creates.",
+                stacklevel=1,
+            )
+        found = by_path(state)
         after = [_plain(found.get(path, old)) for path, old in zip(self.paths, before, strict=True)]
-        for path, old, new in zip(self.paths, before, after, strict=True):
-            if new is not old and jax.numpy.shape(new) != jax.numpy.shape(old):
+        for i, (old, new) in enumerate(zip(before, after, strict=True)):
+            if new is old or jax.numpy.shape(new) == jax.numpy.shape(old):
+                continue
+            if i not in self.select(nnx.Intermediate):
                 raise ValueError(
-                    f"A step must keep the shape of every Variable, and {name_of(path)} went from "
+                    f"A step must keep the shape of every Variable, and {name_of(self.paths[i])} went from "
                     f"{jax.numpy.shape(old)} to {jax.numpy.shape(new)}. Create it with its final shape, or "
                     "make it an nnx.Intermediate if it need not outlive the step."
                 )
+            after[i] = old
         return after
 
     def changes(self, node: Any, before: Arrays) -> dict[int, Any]:
@@ -100,8 +118,8 @@ def replaced(arrays: Arrays, changes: dict[int, Any]) -> Arrays:
 
 def eval_graph(model: nnx.Module) -> Graph:
     """The model in eval mode. The model itself keeps its mode."""
-    model = without_intermediates(model)
-    model.eval()
+    model = without_sown(model)
+    set_mode(model, training=False)
     return Graph(model)
 
 
@@ -114,12 +132,40 @@ def require_concrete(graph: Graph) -> None:
             )
 
 
-def _is_key(leaf: Any) -> bool:
+def _without(node: Any, unwanted: Callable[[object], bool]) -> Any:
+    node = nnx.clone(node)
+    for _, module in nnx.iter_modules(node):
+        for name in [name for name, value in vars(module).items() if unwanted(value)]:
+            delattr(module, name)
+    return node
+
+
+def _is_sown(variable: nnx.Variable) -> bool:
+    return isinstance(value := variable.get_value(), tuple) and len(value) > 0
+
+
+def _changes_of_structure(before: Any, after: Any) -> Iterator[str]:
+    """The attributes that a step has added as Variables, or has changed as plain Python values."""
+    earlier = dict(nnx.iter_modules(before))
+    for path, module in nnx.iter_modules(after):
+        held = vars(earlier[path]) if path in earlier else {}
+        for name, value in vars(module).items():
+            if isinstance(value, nnx.Variable):
+                is_new = not isinstance(held.get(name), nnx.Variable)
+                lost = is_new and not isinstance(value, nnx.Intermediate) and not _is_sown(value)
+            else:
+                old = held.get(name)
+                lost = isinstance(old, int | float) and name not in FLAGS and repr(old) != repr(value)
+            if lost:
+                yield f"{type(module).__name__}.{name}"
+
+
+def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _plain(leaf: Any) -> Any:
-    return _apply(jax.random.key_data, leaf) if _is_key(leaf) else leaf
+    return _apply(jax.random.key_data, leaf) if is_key(leaf) else leaf
 
 
 def _apply(fn: Callable[..., Any], leaf: Any) -> Any:

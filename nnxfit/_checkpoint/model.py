@@ -1,5 +1,6 @@
 """Saving and loading a model's state."""
 
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from nnxfit._base import checks, cluster, devices, graph, text
+from nnxfit._base import checks, cluster, devices, graph, modes, text
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.graph import Graph, name_of, require_concrete, without_intermediates
 from nnxfit._checkpoint import format, runs, storage
@@ -55,13 +56,18 @@ def load_ckpt(
     Args:
         model: the model to fill, which may come from `nnx.eval_shape`. Its arrays keep their sharding.
         ckpt_dir: a root of runs (the newest that has the checkpoint is taken, and named), a run's folder,
-            one checkpoint, or a plain orbax save of an NNX state. None returns the model as it is.
+            one checkpoint, or a plain orbax save of an NNX state. None loads nothing, with a warning.
         which: "best", "last" (the highest step on disk) or a step.
         only: an NNX filter of what to load. What it leaves out is reported.
         missing_ok: whether to return the model as it is when there is no checkpoint.
     """
     checks.model(model, "load_ckpt(model, ckpt_dir)")
     if ckpt_dir is None:
+        warnings.warn(
+            "load_ckpt got None for ckpt_dir and loads nothing, so the model stays as it is. A run with "
+            "ckpt_dir=None saves no checkpoint.",
+            stacklevel=2,
+        )
         return model
     if which not in ("best", "last"):
         if isinstance(which, str):
@@ -75,7 +81,7 @@ def load_ckpt(
             return model
         raise FileNotFoundError(_missing(path, which))
     left_out = fill(model, folder, only)
-    model.eval()
+    modes.set_mode(model, training=False)
     if folder != path and folder.parent != path:
         _say(f"Loaded {text.place(folder)}")
     if left_out:

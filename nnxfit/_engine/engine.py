@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnxfit._base import devices
-from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, without_intermediates
+from nnxfit._base import devices, modes
+from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, without_sown
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.ledger import Totals, fetch
@@ -24,7 +24,6 @@ from nnxfit.optim._average import has_average, swap_in_average
 
 # While the device works through these calls, the host reads and stacks the batches for the next.
 _CALLS_IN_FLIGHT = 2
-_MODE_FLAGS = ("deterministic", "use_running_average")
 
 
 class Engine:
@@ -53,7 +52,7 @@ class Engine:
         self.runner = Runner(step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call)
         self.totals: Totals | None = None
         self._in_flight: deque[tuple[int, Totals]] = deque()
-        self._lent_modes: list[tuple[Any, str, Any]] | None = None
+        self._restore_mode: Callable[[], None] | None = None  # set while the objects are lent
         self._averages = any(map(has_average, named_optimizers(optimizer).values()))
         self.adopt(self.graph.arrays, self.layout.shardings(self.graph, trains=True))
 
@@ -104,13 +103,9 @@ class Engine:
 
         The model is lent in eval mode, so that calling it disturbs neither statistics nor random streams.
         """
-        if self._lent_modes is None:
+        if self._restore_mode is None:
             self._write()
-            modules = [module for _, module in nnx.iter_modules(self.model)]
-            self._lent_modes = [
-                (m, flag, getattr(m, flag)) for m in modules for flag in _MODE_FLAGS if hasattr(m, flag)
-            ]
-            self.model.eval()
+            self._restore_mode = modes.set_eval_mode_for_now(self.model)
 
     def take_up(self) -> None:
         """Takes over whatever a callback has changed in the lent objects."""
@@ -142,7 +137,7 @@ class Engine:
         return True
 
     def _split(self) -> Graph:
-        objects = without_intermediates((self.model, self.optimizer))
+        objects = without_sown((self.model, self.optimizer))
         self._set_mode(objects[0])
         return Graph(objects)
 
@@ -150,7 +145,7 @@ class Engine:
         self.graph.write((self.model, self.optimizer), self.layout.for_user(self.state))
 
     def _end_loan(self) -> bool:
-        modes, self._lent_modes = self._lent_modes, None
-        for module, flag, value in modes or ():
-            setattr(module, flag, value)
-        return modes is not None
+        restore, self._restore_mode = self._restore_mode, None
+        if restore is not None:
+            restore()
+        return restore is not None

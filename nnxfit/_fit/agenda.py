@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from flax import nnx
+
 from nnxfit._base import cluster, devices
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.stopwatch import Stopwatch
@@ -128,4 +130,5 @@ class Agenda:
         step, graph, arrays = self._scored.get(name, (-1, engine.scored_graph, []))
         weights = devices.to_host(arrays if step == run.step else engine.scored_arrays())
         self._loop.refuse_nan(graph, weights)
-        return dict(zip(graph.paths, weights, strict=True))
+        unsaved = set(graph.select(nnx.Intermediate))
+        return {path: weights[i] for i, path in enumerate(graph.paths) if i not in unsaved}

@@ -144,14 +144,18 @@ def _restore_arrays(loop: Loop, checkpoint: format.Checkpoint, changes: list[str
     paths = [stored_path(path) for path in engine.graph.paths]
     saved = {path: kind for path, kind in checkpoint.types.items() if path[0] != "totals"}
     ours = dict(zip(paths, map(type_of, engine.state), strict=True))
+    # What a model holds as intermediates depends on how it was last called, so they need not fit.
+    intermediates = {paths[i] for i in engine.graph.select(nnx.Intermediate)}
+    unfit = {path for path in intermediates if path not in saved or saved[path][0] != ours[path][0]}
+    saved, ours = ({path: kind for path, kind in types.items() if path not in unfit} for types in (saved, ours))
     _refuse(
         checkpoint.folder.parent, changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)})
     )
 
     shardings = [array.sharding for array in engine.state]
     wanted = {path: None if s.is_fully_replicated else s for path, s in zip(paths, shardings, strict=True)}
-    arrays = checkpoint.read(dict.fromkeys(checkpoint.types) | wanted)
-    engine.adopt([arrays[path] for path in paths], shardings)
+    arrays = checkpoint.read({path: wanted.get(path) for path in checkpoint.types if path not in unfit})
+    engine.adopt([arrays.get(path, own) for path, own in zip(paths, engine.state, strict=True)], shardings)
     totals = {path[1:]: arrays[path] for path in checkpoint.types if path[0] == "totals"}
     if totals:
         tallies: dict[str, list[Any]] = {}

@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 
 from nnxfit._base.graph import by_path
+from nnxfit._base.modes import set_mode
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
 from nnxfit._steps.readings import Latest, Reading, as_readings
@@ -53,7 +54,7 @@ def for_scoring(score: Callable[[Any, Any, Clock], Any]) -> Step:
 
 def set_train_mode(model: nnx.Module, wrt: Any) -> None:
     """Train mode, except that a normalisation layer with nothing to train keeps its statistics."""
-    model.train()
+    set_mode(model, training=True)
     modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
     norms = {path: module for path, module in modules.items() if hasattr(module, "use_running_average")}
     if not norms:
