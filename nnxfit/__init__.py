@@ -16,8 +16,8 @@ from nnxfit._loop.period import Period
 from nnxfit._loop.run import Run
 from nnxfit._range_test import find_lr
 from nnxfit._report.parameters import parameter_table
-from nnxfit._steps.classes import eval_step, loss_fn
 from nnxfit._steps.clock import Clock
+from nnxfit._steps.defaults import eval_step, loss_fn
 from nnxfit._steps.gradient import gradient_step
 from nnxfit._steps.natural import natural_gradient_step
 from nnxfit._steps.readings import Mean

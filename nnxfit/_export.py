@@ -10,7 +10,9 @@ from flax import nnx
 from nnxfit._base import checks, devices, files
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.graph import eval_graph, require_concrete
-from nnxfit.data._fields import common_length, to_numpy
+from nnxfit._steps.fields import CallReader
+from nnxfit.data._convert import to_numpy
+from nnxfit.data._fields import common_length
 
 
 def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None) -> None:
@@ -19,20 +21,25 @@ def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequen
     A process with JAX alone runs it as `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
 
     Args:
-        example: a batch of inputs, which fixes the dtype and all axes but the first.
+        example: a batch of inputs, which fixes the dtypes and all axes but the first. Several inputs are a
+            tuple or a dict, as for `predict`, and `call` takes them in that same form.
         platforms: where it may run, such as `("cpu", "cuda", "tpu")`. None means the CPU and the present one.
     """
     checks.model(model, "export(model, path, example)")
-    target, inputs = local_path("path", path), to_numpy(example)
+    target = local_path("path", path)
     if find_spec("flatbuffers") is None:
         raise ImportError("export needs flatbuffers: install nnxfit with its extra `export`.")
+    reader = CallReader(model, needs_labels=False, may_have_labels=False)
+    inputs = to_numpy(example)
+    reader.batch(inputs)
     common_length(inputs)
     graph = eval_graph(model)
     require_concrete(graph)
     weights = devices.to_host(graph.arrays)
 
     def forward(inputs: Any) -> Any:
-        return graph.merge(list(map(jax.numpy.asarray, weights)))(inputs)
+        model = graph.merge(list(map(jax.numpy.asarray, weights)))
+        return reader.call(model, reader.on_device(inputs).inputs, jax.random.key(0), training=False)
 
     (batch,) = jax.export.symbolic_shape("batch")
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), jax.numpy.result_type(x)), inputs)

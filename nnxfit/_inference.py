@@ -14,34 +14,42 @@ from nnxfit._engine.layout import Layout
 from nnxfit._engine.predictor import outputs
 from nnxfit._engine.runner import Runner
 from nnxfit._engine.scorer import Moment, Scorer
-from nnxfit._steps.scoring import plan_scoring
-from nnxfit.data._fields import inputs_only
-from nnxfit.data._sources import open_source
+from nnxfit._job.job import Planner, Scored
+from nnxfit._steps.fields import CallReader
+from nnxfit.data._open import open_source
 
 
 def evaluate(
     model: nnx.Module,
     data: Any,
-    eval_step: Callable[[Any, Any], Any] | None = None,
+    eval_step: Callable[..., Any] | None = None,
     *,
     batch_size: int | None = None,
     max_batches: int | None = None,
+    loss_fn: Callable[..., Any] | None = None,
 ) -> dict[str, float]:
     """Whole-set metrics of the model in eval mode. The model is not changed.
 
     Args:
         data: any form that `fit` takes.
-        eval_step: as for `fit`. None gives "accuracy" and the cross-entropy as "loss".
+        eval_step: `eval_step(model, batch)` as for `fit`, or an `objective(model, batch, clock)`, whose clock is at
+            step 0 of epoch 1 with a progress of 1. None gives "loss", and "accuracy" where the labels are classes.
         batch_size: as for `fit`.
         max_batches: scores only the first batches.
+        loss_fn: as for `fit`, in the place of `eval_step`. None means cross-entropy.
     """
     checks.model(model, "evaluate(model, data)")
     if max_batches is not None:
         max_batches = checks.whole("max_batches", max_batches)
     if eval_step is not None:
         checks.function("eval_step", eval_step, "eval_step(model, batch)")
-    source, step, check = plan_scoring(data, "data", batch_size, eval_step)
+    if loss_fn is not None:
+        checks.function("loss_fn", loss_fn, "loss_fn(outputs, labels)")
+        if eval_step is not None:
+            raise ValueError("Pass eval_step or loss_fn, and not both: eval_step alone decides what is scored.")
     graph, state, layout = _placed(model)
+    job = Planner(model, layout, batch_size).describe(None, [Scored(data, "data", eval_step, max_batches)], loss_fn)
+    ((source, step, check),) = job.scoring
     scorer = Scorer(source, Runner(step, layout, Stopwatch(), trains=False, check=check), max_batches)
     scorer.prepare(graph, state)
     return scorer(graph, state, Moment())
@@ -51,16 +59,27 @@ def predict(model: nnx.Module, inputs: Any, *, batch_size: int | None = None) ->
     """The outputs of the model in eval mode, as NumPy arrays in the order of the inputs.
 
     Args:
-        inputs: an array, or any form of data that `fit` takes. Labels are ignored. Of a tuple, the first
-            element is the input, so a model that takes a tuple gets `((a, b),)`.
+        inputs: the inputs that `fit` took, alone or in any form of data. Labels are ignored.
         batch_size: as for `fit`.
     """
     checks.model(model, "predict(model, inputs)")
-    source = open_source(inputs, "inputs", batch_size, lambda batch: (inputs_only(batch),), whole=True)
+    graph, state, layout = _placed(model)
+    reader = CallReader(model, needs_labels=False, on_mesh=layout.active)
+    source = open_source(inputs, "inputs", batch_size, reader, whole=True)
     if source.endless:
         raise ValueError("inputs never ends. Remove its .repeat().")
-    graph, state, layout = _placed(model)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs(graph, state, source, layout))
+    return _joined(list(outputs(graph, state, reader.call, source, layout)))
+
+
+def _joined(batches: list[Any]) -> Any:
+    rows = dict.fromkeys(str(jax.tree.map(lambda output: output.shape[1:], batch)) for batch in batches)
+    if len(rows) > 1:
+        raise ValueError(
+            f"predict cannot join the batches' outputs into one array, since an example's output has the shape "
+            f"{' in one batch and '.join(list(rows)[:2])} in another. Pad the inputs to one length, or call predict "
+            "on each batch."
+        )
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
 
 
 def _placed(model: nnx.Module) -> tuple[Graph, Arrays, Layout]:

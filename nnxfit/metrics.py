@@ -5,6 +5,8 @@ for each evaluation or history row, so they do not depend on the batch size.
 """
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import Any
 
 import jax
@@ -13,20 +15,24 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base import checks
-from nnxfit._steps.classes import predicted_and_true
+from nnxfit._base.graph import by_path, name_of
+from nnxfit._base.types import PyTree
+from nnxfit._steps import classes
 from nnxfit._steps.readings import Sum, Tally, widen
 
 __all__ = ["confusion_matrix", "l1", "macro_f1", "mse", "psnr", "snr", "summed", "tally"]
 
-
-def mse(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    """The mean squared error, for use as `loss_fn`."""
-    return jnp.square(_errors(outputs, targets)).mean()
+_Finish = Callable[[np.ndarray], np.ndarray]
 
 
-def l1(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    """The mean absolute error, for use as `loss_fn`."""
-    return jnp.abs(_errors(outputs, targets)).mean()
+def mse(outputs: PyTree, targets: PyTree) -> jax.Array:
+    """The mean squared error, for use as `loss_fn`. Of a dict or tuple of outputs, the sum of each one's."""
+    return reduce(add, (_squared(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
+
+
+def l1(outputs: PyTree, targets: PyTree) -> jax.Array:
+    """The mean absolute error, for use as `loss_fn`. Of a dict or tuple of outputs, the sum of each one's."""
+    return reduce(add, (jnp.abs(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
 
 
 def summed(finish: Callable[..., Any], *values: Any) -> Any:
@@ -36,6 +42,8 @@ def summed(finish: Callable[..., Any], *values: Any) -> Any:
     squared error is `summed(lambda s, n: (s / n) ** 0.5, (errors**2).sum(), errors.size)`.
     """
     checks.function("finish", finish, "of the sums")
+    if any(map(jnp.iscomplexobj, values)):
+        raise TypeError("summed takes real values. Pass the real and the imaginary part of a complex one apart.")
     return Sum(tuple(map(widen, values)), finish)
 
 
@@ -52,34 +60,79 @@ def tally(metric: nnx.Metric, **inputs: Any) -> Any:
 def psnr(outputs: jax.Array, targets: jax.Array, peak: float = 1.0) -> Any:
     """The peak signal-to-noise ratio in dB, from the whole set's mean squared error."""
     errors = _errors(outputs, targets)
-    return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, jnp.square(errors).sum())
+    return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, _squared(errors).sum())
 
 
 def snr(outputs: jax.Array, targets: jax.Array) -> Any:
     """The signal-to-noise ratio in dB: the whole set's variance over its mean squared error."""
     signal = widen(targets)
-    sums = (signal.size, signal.sum(), jnp.square(signal).sum(), jnp.square(_errors(outputs, targets)).sum())
-    return summed(lambda n, total, squares, noise: _decibels(squares - total**2 / n, noise), *sums)
+    total, noise = signal.sum(), _squared(_errors(outputs, targets)).sum()
+    sums = (signal.size, total.real, total.imag, _squared(signal).sum(), noise)
+    return summed(lambda n, real, imag, squares, noise: _decibels(squares - (real**2 + imag**2) / n, noise), *sums)
 
 
 def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Any:
-    """Counts, with a row for each true class and a column for each predicted one."""
-    predicted, true, classes = _classes(logits, labels)
-    counts = jnp.zeros((classes, classes), jnp.int32).at[true, predicted].add(true >= 0)
-    return summed(lambda total: total.round().astype(np.int64), counts)
+    """Counts, with a row for each true class and a column for each predicted one.
+
+    Labels that are no class, or that the job's loss leaves out, do not count. Where examples have several tags,
+    it is a 2 x 2 matrix for each tag.
+    """
+    form, count = classes.require_form(logits, labels), classes.count_classes(logits.shape)
+    predicted, true, counted = classes.compare(logits, labels, form)
+    counts = jnp.zeros((count, count), jnp.int32).at[true.ravel(), predicted.ravel()].add(counted.ravel())
+    return _for_classes_or_tags(logits, labels, counts, _whole_if_unweighted, _whole_if_unweighted)
 
 
 def macro_f1(logits: jax.Array, labels: jax.Array) -> Any:
-    """The mean F1 score of the classes that occur among the labels or the predictions."""
-    predicted, true, classes = _classes(logits, labels)
-    zeros, counted = jnp.zeros(classes, jnp.int32), true >= 0
-    hits = zeros.at[true].add(predicted == true)
+    """The mean F1 score of the classes, or of the tags, that occur among the labels or the predictions.
+
+    Labels that are no class, or that the job's loss leaves out, do not count.
+    """
+    form, zeros = classes.require_form(logits, labels), jnp.zeros(classes.count_classes(logits.shape), jnp.int32)
+    predicted, true, counted = map(jnp.ravel, classes.compare(logits, labels, form))
+    hits = zeros.at[true].add(counted & (predicted == true))
     mentions = zeros.at[true].add(counted).at[predicted].add(counted)
-    return summed(lambda hits, mentions: np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]), hits, mentions)
+
+    def of_tags(matrices: np.ndarray) -> np.ndarray:
+        return _mean_f1(matrices[:, 1, 1], matrices[:, 1].sum(-1) + matrices[:, :, 1].sum(-1))
+
+    return _for_classes_or_tags(logits, labels, jnp.stack([hits, mentions]), lambda sums: _mean_f1(*sums), of_tags)
 
 
-def _classes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, int]:
-    return *predicted_and_true(logits, labels), max(logits.shape[-1], 2) if logits.ndim > 1 else 2
+def _for_classes_or_tags(
+    logits: jax.Array, labels: jax.Array, sums: jax.Array, of_classes: _Finish, of_tags: _Finish
+) -> Sum:
+    """One batch cannot tell one-hot rows from tags, so both are counted and the whole set decides."""
+    if classes.require_form(logits, labels) != "one-hot":
+        return summed(of_classes, sums)
+    predicted, true, counted = (x.reshape(-1, x.shape[-1]) for x in classes.compare(logits, labels, "tags"))
+    cells = [(counted & (true == row) & (predicted == column)).sum(0) for row in (0, 1) for column in (0, 1)]
+    return summed(
+        lambda are_tags, sums, matrices: of_tags(matrices) if are_tags else of_classes(sums),
+        classes.rows_of_tags(labels),
+        sums,
+        jnp.stack(cells, axis=-1).reshape(-1, 2, 2),
+    )
+
+
+def _mean_f1(hits: np.ndarray, mentions: np.ndarray) -> np.ndarray:
+    return np.sum(2 * hits[mentions > 0] / mentions[mentions > 0]) / np.sum(mentions > 0)
+
+
+def _whole_if_unweighted(counts: np.ndarray) -> np.ndarray:
+    return counts.astype(np.int64) if np.array_equal(counts, counts.round()) else counts
+
+
+def _pairs(outputs: PyTree, targets: PyTree) -> list[tuple[jax.Array, jax.Array]]:
+    ours, theirs = by_path(outputs), by_path(targets)
+    if ours.keys() != theirs.keys():
+        names = [[name_of(path) or "one array" for path in paths] for paths in (ours, theirs)]
+        raise ValueError(f"The outputs are {names[0]} and the targets {names[1]}. Give them one structure.")
+    return [(ours[path], theirs[path]) for path in ours]
+
+
+def _squared(values: jax.Array) -> jax.Array:
+    return jnp.square(values.real) + jnp.square(values.imag) if jnp.iscomplexobj(values) else jnp.square(values)
 
 
 def _errors(outputs: jax.Array, targets: jax.Array) -> jax.Array:

@@ -74,6 +74,15 @@ class Graph:
         """New objects that hold `arrays`."""
         return nnx.merge(self._graphdef, self._unflatten(arrays))
 
+    def trace(self, fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        """The jaxpr of `fn(objects, *args)` and the types of the arrays that it returns. Nothing is computed."""
+
+        def traced(arrays: Arrays, *args: Any) -> Any:
+            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, fn(self.merge(arrays), *args))
+
+        with jax.disable_jit(False):
+            return jax.make_jaxpr(traced, return_shape=True)(*types_of((self.arrays, *args)))
+
     def write(self, node: Any, arrays: Arrays) -> None:
         """Puts `arrays` into objects of this structure."""
         nnx.update(node, self._unflatten(arrays))
@@ -110,6 +119,10 @@ class Graph:
         for i, impl in self._key_impls.items():
             leaves[i] = _apply(lambda data, impl=impl: jax.random.wrap_key_data(data, impl=impl), leaves[i])
         return jax.tree.unflatten(self._treedef, leaves)
+
+
+def types_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jax.numpy.shape(x), jax.numpy.result_type(x)), tree)
 
 
 def replaced(arrays: Arrays, changes: dict[int, Any]) -> Arrays:

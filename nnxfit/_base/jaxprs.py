@@ -15,6 +15,8 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "lt", "le", "
 _CALLS = frozenset({"jit", "pjit"})
 # Their bodies have types of their own, which a replacement traced outside would not match.
 _OPAQUE = frozenset({"shard_map", "pallas_call"})
+_ROUNDINGS = frozenset({"round", "floor", "ceil", "sign"})
+_SHORT_ARRAY = 64
 _ASSUMED_WHILE_TRIPS = 16
 _FLOPS_PER_ELEMENT = 4
 
@@ -89,6 +91,35 @@ def work(program: Any) -> float:
         else:
             total += _FLOPS_PER_ELEMENT * size
     return total
+
+
+def integers(program: Any) -> set[int]:
+    """The whole numbers that a program holds as constants, alone or in short arrays."""
+    values = list(getattr(program, "consts", ()))
+    found: set[int] = set()
+    for eqn in _open(program).eqns:
+        values += [atom.val for atom in eqn.invars if isinstance(atom, core.Literal)]
+        found.update(*map(integers, _programs_in(eqn)))
+    short = (value for value in values if np.size(value) <= _SHORT_ARRAY)
+    return found.union(*(np.ravel(x).tolist() for x in short if jax.dtypes.issubdtype(jax.typeof(x).dtype, np.integer)))
+
+
+def varies_smoothly(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs follow the marked inputs through floats alone, with no comparison or rounding between."""
+    jaxpr = _open(program)
+    smooth = {var for var, marked in zip(jaxpr.invars, inputs, strict=True) if marked}
+
+    def marks(atoms: Sequence[Any]) -> list[bool]:
+        return [isinstance(atom, core.Var) and atom in smooth for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _CALLS:
+            results = varies_smoothly(eqn.params["jaxpr"], marks(eqn.invars))
+        else:
+            results = [any(marks(eqn.invars)) and eqn.primitive.name not in _ROUNDINGS] * len(eqn.outvars)
+        pairs = zip(eqn.outvars, results, strict=True)
+        smooth.update(v for v, marked in pairs if marked and jax.dtypes.issubdtype(v.aval.dtype, np.inexact))
+    return marks(jaxpr.outvars)
 
 
 class Lifted(NamedTuple):

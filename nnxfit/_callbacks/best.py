@@ -20,7 +20,7 @@ class Best:
 
     Args:
         metric: a name in the history, such as "valid/loss" or "train/loss". A bare "loss" means
-            "test/loss". None means accuracy, or else the loss.
+            "test/loss". None means the accuracy of classes, or else the loss.
         mode: "min" or "max". None takes it from the name, where that is a common one.
         keep: how many of the best models stay on disk.
     """

@@ -26,10 +26,11 @@ class Criterion:
 
     Args:
         sets: the names of the evaluated data sets, the main one first.
+        usual: the metrics to try, in order, where the user names none.
     """
 
-    def __init__(self, metric: str | None, mode: str | None, sets: list[str]) -> None:
-        self._asked, self._sets = metric, sets
+    def __init__(self, metric: str | None, mode: str | None, sets: list[str], usual: tuple[str, ...]) -> None:
+        self._asked, self._sets, self._usual = metric, sets, usual
         self.mode = mode
         self.name: str | None = None
 
@@ -53,7 +54,7 @@ class Criterion:
             return
         if self._asked is None:
             own = [name for name in names if name.startswith(f"{self._sets[0]}/")]
-            usual = [f"{self._sets[0]}/{metric}" for metric in ("accuracy", "loss")]
+            usual = [f"{self._sets[0]}/{metric}" for metric in self._usual]
             candidates = usual + [name for name in own if len(own) == 1 or _mode_of(name)]
         else:
             prefixes = ["", *(f"{name}/" for name in self._sets or ["train"])]
@@ -75,7 +76,8 @@ class Criterion:
     def read(self, row: Row) -> float | None:
         """The metric's value in a row, if it is there."""
         self.resolve(list(row), complete=False)
-        value = row.get(self.name or "")
+        name = self.name or ""
+        value = row.get(name, row.get(name.replace("total_loss", "loss")))  # a row leaves it out where they are equal
         if isinstance(value, list):
             raise ValueError(f"{self.name!r} is an array, and only a single number can rank models.")
         return value

@@ -23,7 +23,7 @@ class Evaluate:
     """
 
     data: Any
-    eval_step: Callable[[Any, Any], Any] | None = None
+    eval_step: Callable[..., Any] | None = None
     _: KW_ONLY
     every: Period | int
     name: str

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 
 from nnxfit._base import devices, modes
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, without_sown
@@ -40,7 +39,7 @@ class Engine:
         *,
         set_mode: Callable[[nnx.Module], None],
         check: Check | None,
-        mesh: Mesh | None,
+        layout: Layout,
         seed: int,
         steps_per_call: int | None,
         watch: Stopwatch,
@@ -48,7 +47,7 @@ class Engine:
         self.model, self.optimizer, self.seed, self._set_mode = model, optimizer, seed, set_mode
         self.graph = self._split()
         require_concrete(self.graph)
-        self.layout = Layout(mesh, self.graph.arrays)
+        self.layout = layout
         self.runner = Runner(step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call)
         self.totals: Totals | None = None
         self._in_flight: deque[tuple[int, Totals]] = deque()

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnxfit._base.devices import to_host
 from nnxfit._base.graph import Arrays, Graph
-from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen
+from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen, without_repeated_loss
 
 
 class Entry(NamedTuple):
@@ -96,6 +96,9 @@ class Ledger:
 
     def read(self, totals: Totals) -> dict[str, Any]:
         """Every metric, from totals on the host."""
+        return without_repeated_loss(self._finish(totals))
+
+    def _finish(self, totals: Totals) -> dict[str, Any]:
         with np.errstate(all="ignore"):
             values = {name: finish(*sums) for name, finish, sums in self._unpack(_exact(totals))}
         values |= zip(self._latest, totals.latest, strict=True)
@@ -104,16 +107,16 @@ class Ledger:
         return dict(_flatten({name: values[name] for name in self._names}, ""))
 
     def names(self) -> list[str]:
-        """What `read` will give. Sums of 1 stand in, since a user's `finish` may divide by them."""
+        """What `read` may give. Sums of 1 stand in, since a user's `finish` may divide by them."""
         zeros = self.zeros()
-        return list(self.read(zeros._replace(high=zeros.high + 1)))
+        return list(self._finish(zeros._replace(high=zeros.high + 1)))
 
     def read_recent(self, totals: Totals, since: Totals | None) -> dict[str, float]:
         """The plain means between two totals on the host, and the latest values."""
         with np.errstate(all="ignore"):
             change = _exact(totals) - (0 if since is None else _exact(since))
             means = {name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide}
-        return means | dict(zip(self._latest, map(float, totals.latest), strict=True))
+        return without_repeated_loss(means) | dict(zip(self._latest, map(float, totals.latest), strict=True))
 
     def _unpack(self, vector: np.ndarray) -> Iterator[tuple[str, Any, list[np.ndarray]]]:
         at = 0

@@ -5,24 +5,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from nnxfit._base import devices, jaxprs
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._engine import cache, scatter
 from nnxfit._engine.layout import Layout
+from nnxfit._steps.call import Call
 from nnxfit.data._fields import BatchSpec
-from nnxfit.data._sources import Cursor, Source
+from nnxfit.data._source import Cursor, Source
 
 
-def outputs(graph: Graph, state: Arrays, source: Source, layout: Layout) -> Iterator[Any]:
+def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Layout) -> Iterator[Any]:
     """The model's outputs on the host, batch by batch."""
     programs: dict[BatchSpec, Any] = {}
     pending: deque[tuple[Any, BatchSpec]] = deque()
-    for block in source.blocks(Cursor(), lambda spec: 1):
-        fields = layout.put(block, None)
+    for number, block in enumerate(source.blocks(Cursor(), lambda spec: 1)):
+        fields = [*layout.put(block, None), layout.replicate(np.uint32(number))]
         with layout.active():
             if block.spec not in programs:
-                programs[block.spec] = _forward(graph, state, fields, block.spec, layout)
+                programs[block.spec] = _forward(graph, state, call, fields, block.spec, layout)
             state, result = programs[block.spec](state, fields)
         pending.append((result, block.spec))
         if len(pending) > 1:  # one batch stays in flight while the one before is fetched
@@ -30,10 +32,13 @@ def outputs(graph: Graph, state: Arrays, source: Source, layout: Layout) -> Iter
     yield from (_own_rows(*each) for each in pending)
 
 
-def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layout: Layout) -> Any:
+def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: BatchSpec, layout: Layout) -> Any:
+    """The last of `fields` is the batch's number, which a model that needs `rngs` gets its keys from."""
+
     def forward(state: Arrays, fields: Arrays) -> tuple[dict[int, Any], Any]:
         model = graph.merge(state)
-        result = model(*layout.unpad([field[0] for field in fields], spec))
+        batch = layout.unpad([field[0] for field in fields[:-1]], spec)
+        result = call(model, batch.inputs, jax.random.fold_in(jax.random.key(0), fields[-1]), training=False)
         return {i: x.astype(state[i].dtype) for i, x in graph.changes(model, state).items()}, result
 
     run: Any = forward
@@ -48,19 +53,22 @@ def _forward(graph: Graph, state: Arrays, fields: Arrays, spec: BatchSpec, layou
         def run(state: Arrays, fields: Arrays) -> Any:
             return jax.tree.unflatten(jax.tree.structure(shapes), executable(*state, *fields))
 
-    def call(state: Arrays, fields: Arrays) -> tuple[Arrays, Any]:
+    def step(state: Arrays, fields: Arrays) -> tuple[Arrays, Any]:
         changes, result = run(state, fields)
         return replaced(state, changes), result
 
-    return call
+    return step
 
 
 def _own_rows(result: Any, spec: BatchSpec) -> Any:
     leaves, structure = jax.tree.flatten(result)
+    # Where the inputs have unlike lengths, as a graph's nodes and edges do, only the model knows the examples.
+    if not all(spec.batched) and all(leaf.ndim for leaf in leaves):
+        return jax.tree.unflatten(structure, devices.to_host(leaves))
     if any(leaf.shape[:1] != (spec.size,) for leaf in leaves):
         raise ValueError(
-            f"predict needs outputs with a row for each of {spec.size} inputs, got shapes "
-            f"{[leaf.shape for leaf in leaves]}."
+            f"predict joins outputs along their first axis, so each needs a row for each of {spec.size} inputs, got "
+            f"shapes {[leaf.shape for leaf in leaves]}. Wrap the model so that it returns only such outputs."
         )
     start = sum(spec.shares[: jax.process_index()])
     rows = spec.shares[jax.process_index()] if spec.shares else spec.size

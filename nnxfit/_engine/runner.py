@@ -16,7 +16,7 @@ from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
-from nnxfit.data._sources import Source
+from nnxfit.data._source import Source
 
 # A call should be long enough to hide its dispatch and, on the CPU, the mapping of its scratch memory, and
 # short enough that a signal is heard within a second or two. These are operations, never measured times,

@@ -10,7 +10,7 @@ from nnxfit._base.graph import Arrays, Graph
 from nnxfit._engine.ledger import Totals, fetch
 from nnxfit._engine.program import Schedule
 from nnxfit._engine.runner import Runner
-from nnxfit.data._sources import Cursor, Source
+from nnxfit.data._source import Cursor, Source
 
 # Training draws its keys from the step, which stays below this.
 _FIRST_DRAW = 2**31

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,10 +20,10 @@ from nnxfit._checkpoint.store import HostArrays
 from nnxfit._engine.runner import Runner
 from nnxfit._engine.scorer import Moment, Scorer
 from nnxfit._fit.folders import Folders
-from nnxfit._fit.job import Job
+from nnxfit._job.job import Job
 from nnxfit._loop.actions import Action
 from nnxfit._loop.loop import Loop
-from nnxfit._loop.period import Period, as_period
+from nnxfit._loop.period import as_period
 from nnxfit._loop.signals import Interrupted
 
 # After a signal, an evaluation that takes longer than this is dropped, and done when the run resumes.
@@ -40,37 +39,31 @@ class Agenda:
         job: Job,
         folders: Folders,
         watch: Stopwatch,
-        test_ds: Any,
-        eval_step: Callable[..., Any] | None,
-        eval_freq: Period,
+        evaluations: list[Evaluate],
+        has_test_ds: bool,
         best: Best,
         callbacks: list[Any],
     ) -> None:
         self._loop, self._engine = loop, loop.engine
         self._scorers: dict[str, Scorer] = {}
         self._scored: dict[str, tuple[int, Graph, Arrays]] = {}
-        evaluations = [] if test_ds is None else [Evaluate(test_ds, every=eval_freq, name="test")]
-        evaluations += [callback for callback in callbacks if isinstance(callback, Evaluate)]
         self.sets = [evaluation.name for evaluation in evaluations]
-        if len(set(self.sets)) < len(self.sets):
-            raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {self.sets}.")
 
         actions: list[Action] = []
-        for each in evaluations:
-            label = "test_ds" if each.data is test_ds else f"The data set {each.name!r}"
-            source, step, check = job.scoring(each.data, label, each.eval_step or eval_step)
+        for each, (source, step, check) in zip(evaluations, job.scoring, strict=True):
             if source.one_shot and each.max_batches is None and each.every != loop.until:
                 raise ValueError(
-                    f"{label} is a generator or iterator, which would run dry after one evaluation. Pass the generator "
-                    "function itself, or a list."
+                    f"{source.name} is a generator or iterator, which would run dry after one evaluation. Pass the "
+                    "generator function itself, or a list."
                 )
             runner = Runner(step, self._engine.layout, watch, trains=False, check=check)
             self._scorers[each.name] = Scorer(source, runner, each.max_batches)
             actions.append(Score(each.name, as_period("every", each.every), partial(self._score, each.name)))
 
         # Further sets are often quick looks, so only test_ds picks the best model unless one is named.
-        main = self.sets if test_ds is not None or best.metric else []
-        self.keep_best = KeepBest(best.keep, Criterion(best.metric, best.mode, main), self._weights)
+        main = self.sets if has_test_ds or best.metric else []
+        usual = job.usual_metrics
+        self.keep_best = KeepBest(best.keep, Criterion(best.metric, best.mode, main, usual), self._weights)
         self._criteria = [self.keep_best.criterion]
         actions.append(self.keep_best)
         for callback in callbacks:
@@ -80,7 +73,7 @@ class Agenda:
                 actions.append(SavePeriodically(callback, folders.save_point))
             elif isinstance(callback, EarlyStop):
                 mode = callback.mode or (best.mode if callback.metric in (None, best.metric) else None)
-                self._criteria.append(Criterion(callback.metric or best.metric, mode, self.sets))
+                self._criteria.append(Criterion(callback.metric or best.metric, mode, self.sets, usual))
                 actions.append(StopEarly(callback, self._criteria[-1]))
         if folders.saves:
             actions.append(SaveResumePoints(folders.save_point))
@@ -104,6 +97,13 @@ class Agenda:
             known = [f"{prefix}/{name}" for prefix, found in names.items() for name in found or ()]
             for criterion in self._criteria:
                 criterion.resolve(known, complete=not (self._users_may_log and criterion.may_be_logged))
+
+    def facts(self) -> dict[str, str]:
+        """For the banner: which model is kept, once that is known."""
+        criterion = self.keep_best.criterion
+        if criterion.name is None:
+            return {} if criterion.has_metric else {"keeps": "the final model"}
+        return {"keeps": f"the model with the {'highest' if criterion.mode == 'max' else 'lowest'} {criterion.name}"}
 
     def _prepare_short_batches(self) -> None:
         self._engine.runner.prepare_short_batch(self._loop.feed.source)

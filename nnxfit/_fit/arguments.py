@@ -80,6 +80,15 @@ def callbacks(values: Any) -> list[Any]:
     return values
 
 
+def evaluations(test_ds: Any, eval_freq: Period, callbacks: list[Any]) -> list[Evaluate]:
+    """Every scored data set, `test_ds` first."""
+    found = [] if test_ds is None else [Evaluate(test_ds, every=eval_freq, name="test")]
+    found += [callback for callback in callbacks if isinstance(callback, Evaluate)]
+    if len(set(names := [each.name for each in found])) < len(names):
+        raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {names}.")
+    return found
+
+
 def refuse_saving(resume: bool, callbacks: list[Any]) -> None:
     if resume or any(isinstance(callback, Checkpoint) for callback in callbacks):
         raise ValueError(f"{'resume=True' if resume else 'Checkpoint'} needs a ckpt_dir, got None.")

@@ -17,22 +17,22 @@ from nnxfit._checkpoint import format, runs
 from nnxfit._checkpoint.model import differences, fill, type_of
 from nnxfit._engine.ledger import Totals
 from nnxfit._fit.folders import Folders, stored_path
-from nnxfit._fit.job import Job
+from nnxfit._fit.plan import Plan
 from nnxfit._fit.reopen import load_run
 from nnxfit._loop.loop import Loop, is_over
 from nnxfit._loop.period import Progress
 from nnxfit._steps.complete import named_optimizers
-from nnxfit.data._sources import Cursor
+from nnxfit.data._source import Cursor
 from nnxfit.optim._anatomy import anatomy
 
 
-def identity(job: Job, best: Best, seed: int) -> dict[str, Any]:
+def identity(plan: Plan, best: Best, seed: int) -> dict[str, Any]:
     """What must stay the same over a resume, beside the shapes of the model and the optimizer."""
-    parts = [part for each in named_optimizers(job.optimizer).values() for part in anatomy(each.tx).describe()]
+    parts = [part for each in named_optimizers(plan.optimizer).values() for part in anatomy(each.tx).describe()]
     return {
         "run": {"seed": seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
-        "data": job.source.describe(),
-        "shares": job.source.shares,
+        "data": plan.training.source.describe(),
+        "shares": plan.training.source.shares,
         "optimizer": parts,
         "optax": optax.__version__,
         "devices": [jax.__version__, jax.default_backend(), jax.device_count()],
@@ -183,6 +183,11 @@ def _restore_position(loop: Loop, about: dict[str, Any], here: dict[str, Any]) -
             f"train_ds cannot seek, so {feed.cursor.batches:,} batches of epoch {feed.cursor.epoch} are read again and "
             "skipped. The model, optimizer, random keys and metrics resume exactly. The data does so only if "
             "the loader yields what it did before; arrays and grain always do."
+        )
+    elif feed.source.hooks.have_memory and feed.cursor.epoch > 1:
+        _warn(
+            f"The epoch hooks of train_ds are called again for the {feed.cursor.epoch - 1:,} epochs that are done. The "
+            "data resumes exactly only if they do what they did before, as they do when their shuffling is seeded."
         )
 
 

@@ -6,7 +6,7 @@ from nnxfit._base.graph import Arrays
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._engine.engine import Engine
 from nnxfit.data._blocks import Block
-from nnxfit.data._sources import Cursor, Source
+from nnxfit.data._source import Cursor, Source
 
 
 class Feed:
@@ -47,7 +47,7 @@ class Feed:
         if block is None or self.slot == block.count:
             self._block = None
             if block is None or block.last:
-                self.cursor, self._blocks = Cursor(epoch + 1), None
+                self.cursor, self._blocks = Cursor(epoch + 1, 0, self.source.end_epoch()), None
                 return True
         self.cursor = Cursor(epoch, self.cursor.batches + count, block.states[self.slot - 1])
         return False

@@ -18,7 +18,7 @@ from nnxfit._loop.period import Period, Progress, crossed, parts, reached, steps
 from nnxfit._loop.pulse import Pulse
 from nnxfit._loop.run import Run
 from nnxfit._loop.signals import Interrupted, Signals
-from nnxfit.data._sources import Cursor
+from nnxfit.data._source import Cursor
 
 _SECONDS_BETWEEN_GLANCES = 0.2
 

@@ -1,17 +1,50 @@
 """Classification: the forms that labels take, and their loss and accuracy."""
 
-from typing import Any, Literal
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from nnxfit._base.checks import brief
+from nnxfit._base.types import PyTree, Shape
 from nnxfit._steps.readings import Mean, widen
-from nnxfit.data._fields import inputs_and_labels
 
-Form = Literal["index", "one-hot", "binary"]
-Shape = tuple[int, ...]
+# The label of padding, as in PyTorch and Hugging Face.
+PADDING = -100
+
+# "tags" has the shape of "one-hot", and each of its columns is a yes or no of its own.
+Form = Literal["index", "one-hot", "binary", "tags"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one array of labels means."""
+
+    form: Form
+    classes: int
+    left_out: tuple[int, ...] = ()  # the classes that the user's loss leaves out
+    may_be_padded: bool = True  # False where all labels were seen, and none is -100
+
+
+class Compared(NamedTuple):
+    """Class numbers, and which of them count. For tags, the last axis is the tags, and the classes are 0 and 1."""
+
+    predicted: jax.Array
+    true: jax.Array
+    counted: jax.Array
+
+
+# What the job knows and a metric cannot see: (left out classes, whether labels are tags). JAX's caches heed it.
+_known = jax.make_user_context(default_value=((), False))
+
+
+def applying(task: Task | None) -> AbstractContextManager[object]:
+    """Within this, the class metrics that the user's code calls follow the task."""
+    return _known((task.left_out, task.form == "tags") if task else ((), False))
 
 
 def label_form(logits: Shape, labels: Shape) -> Form | None:
@@ -19,16 +52,16 @@ def label_form(logits: Shape, labels: Shape) -> Form | None:
     if len(logits) == 1 or logits[-1:] == (1,):
         examples = logits[:-1] or logits
         return "binary" if labels in (examples, (*examples, 1)) else None
-    if labels in (logits[:-1], (*logits[:-1], 1)):
+    if logits and labels in (logits[:-1], (*logits[:-1], 1)):
         return "index"
-    return "one-hot" if labels == logits else None
+    return "one-hot" if logits and labels == logits else None
 
 
-def require_form(logits: Any, labels: Any) -> Form:
+def require_form(logits: PyTree, labels: PyTree) -> Form:
     if not hasattr(logits, "shape") or not hasattr(labels, "shape"):
         raise TypeError(
-            f"The default loss and accuracy need one array of logits and one of labels, got a "
-            f"{type(logits).__name__} and a {type(labels).__name__}. Pass loss_fn= or eval_step=."
+            f"The default loss and accuracy need an array of logits for each array of labels, got {brief(logits)} and "
+            f"{brief(labels)}. Give labels in the outputs' structure, or pass loss_fn= or eval_step=."
         )
     if form := label_form(logits.shape, labels.shape):
         return form
@@ -38,73 +71,66 @@ def require_form(logits: Any, labels: Any) -> Form:
     )
 
 
-@jax.jit  # so that JAX traces and differentiates it once for each shape, and not once for each run
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The loss of each example. It is NaN for a class that has no logit."""
-    form, logits = require_form(logits, labels), widen(logits)
-    if form == "binary":
-        return optax.sigmoid_binary_cross_entropy(logits, labels.reshape(logits.shape).astype(logits.dtype))
+def count_classes(logits: Shape) -> int:
+    return max(logits[-1], 2) if len(logits) > 1 else 2
+
+
+def spread(weights: jax.Array, shape: Shape) -> jax.Array:
+    """Weights for the first axes of `shape`, as one for each value."""
+    if not hasattr(weights, "shape"):
+        raise TypeError(f"sample_weight must be one array, got {brief(weights)}.")
+    axes = weights.shape
+    while len(axes) > 1 and axes[-1] == 1:
+        axes = axes[:-1]
+    if axes != shape[: len(axes)]:
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, and must have a weight for each example or for each "
+            f"label: shape {shape[:1]}" + (f" or {shape}." if len(shape) > 1 else ".")
+        )
+    return jnp.broadcast_to(widen(weights).reshape(axes + (1,) * (len(shape) - len(axes))), shape)
+
+
+def weighted_mean(values: jax.Array, counted: jax.Array, weights: jax.Array | None) -> Mean:
+    weight = counted if weights is None else counted * spread(weights, counted.shape)
+    return Mean(jnp.where(weight != 0, widen(values) * weight, 0).sum(), widen(weight).sum())
+
+
+@partial(jax.jit, static_argnums=2)  # so that JAX traces and differentiates it once for each shape, not for each run
+def cross_entropy(logits: jax.Array, labels: jax.Array, form: Form) -> tuple[jax.Array, jax.Array]:
+    """The loss of each label, and which labels are not padding. The loss is NaN for a class that has no logit."""
+    logits = widen(logits)
+    if form in ("binary", "tags"):
+        labels = labels.reshape(logits.shape).astype(logits.dtype)
+        return optax.sigmoid_binary_cross_entropy(logits, labels), labels != PADDING
     log_probs = jax.nn.log_softmax(logits)
     if form == "one-hot":
-        return -jnp.where(labels != 0, labels * log_probs, 0).sum(-1)
-    classes, count = labels.reshape(*logits.shape[:-1], 1).astype(jnp.int32), logits.shape[-1]
-    losses = -jnp.where(classes == jnp.arange(count), log_probs, 0).sum(-1)
-    return jnp.where((classes[..., 0] >= 0) & (classes[..., 0] < count), losses, jnp.nan)
+        return -jnp.where(labels != 0, labels * log_probs, 0).sum(-1), (widen(labels) != PADDING).any(-1)
+    classes, count = labels.reshape(logits.shape[:-1]).astype(jnp.int32), logits.shape[-1]
+    losses = -jnp.where(classes[..., None] == jnp.arange(count), log_probs, 0).sum(-1)
+    return jnp.where((classes >= 0) & (classes < count), losses, jnp.nan), classes != PADDING
 
 
-def predicted_and_true(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Class numbers, flat."""
-    form = require_form(logits, labels)
-    predicted = logits > 0 if form == "binary" else logits.argmax(-1)
-    true = labels.argmax(-1) if form == "one-hot" else labels
-    return predicted.ravel().astype(jnp.int32), true.ravel().astype(jnp.int32)
-
-
-@jax.jit
-def accuracy(logits: jax.Array, labels: jax.Array) -> Mean:
-    """Negative labels, which custom losses use to mean "ignore", do not count."""
-    predicted, true = predicted_and_true(logits, labels)
-    return Mean((predicted == true).sum(), (true >= 0).sum())
-
-
-def label_problem(logits: Shape, labels: np.ndarray, form: Form) -> str | None:
-    """What keeps these label values from being classes, if anything. Runs on the host."""
-    if labels.size == 0:
-        return None
-    regression = "For regression, pass a loss_fn such as nnxfit.metrics.mse."
+def compare(logits: jax.Array, labels: jax.Array, form: Form) -> Compared:
+    """A label counts if it is a class, and the job's loss does not leave it out."""
+    if form in ("binary", "tags"):
+        true = labels.reshape(logits.shape).astype(jnp.int32)
+        return Compared((logits > 0).astype(jnp.int32), true, (true == 0) | (true == 1))
     if form == "one-hot":
-        if labels.min() >= 0 and np.abs(labels.sum(-1, dtype=np.float32) - 1).max() < 0.02:
-            return None
-        return (
-            "Labels with the logits' shape must be one-hot rows or probabilities, which sum to 1, and these "
-            f"do not. For several labels an example, pass loss_fn=optax.sigmoid_binary_cross_entropy. {regression}"
-        )
-    if labels.dtype.kind not in "biu" and not (is_whole := labels == np.round(labels)).all():
-        return f"Labels must be class numbers, got {labels[~is_whole].flat[0]}. {regression}"
-    count, low, high = 2 if form == "binary" else logits[-1], labels.min(), labels.max()
-    if low < 0 or high >= count:
-        outputs = "one logit" if form == "binary" else f"{count} logits"
-        return (
-            f"Labels must lie in 0..{count - 1} for a model with {outputs}, got {low if low < 0 else high}. "
-            f"Number the classes from 0, and give the model an output for each. {regression}"
-        )
-    return None
+        true, counted = labels.argmax(-1), labels.max(-1) > 0
+    else:
+        true = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
+        counted = (true >= 0) & (true < logits.shape[-1])
+    if left_out := _known.value[0]:
+        counted &= ~jnp.isin(true, jnp.asarray(left_out))
+    return Compared(logits.argmax(-1).astype(jnp.int32), true.astype(jnp.int32), counted)
 
 
-def loss_fn(logits: jax.Array, labels: jax.Array, epoch: Any = None) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The default loss: mean cross-entropy, in float32.
-
-    Labels are class numbers shaped (N,) or (N, 1), or one-hot rows. A single logit stands for two classes.
-
-    Returns:
-        `(loss, {"loss": loss})`.
-    """
-    loss = cross_entropy(logits, jnp.asarray(labels)).mean()
-    return loss, {"loss": loss}
+@partial(jax.jit, static_argnums=2)
+def accuracy(logits: jax.Array, labels: jax.Array, form: Form, weights: jax.Array | None = None) -> Mean:
+    predicted, true, counted = compare(logits, labels, form)
+    return weighted_mean(predicted == true, counted, weights)
 
 
-def eval_step(model: Any, batch: Any) -> jax.Array:
-    """The model's accuracy on a batch, which is `(inputs, labels)` or a dict of them."""
-    inputs, labels = inputs_and_labels(batch)
-    correct = accuracy(model(inputs), jnp.asarray(labels))
-    return correct.total / correct.count
+def rows_of_tags(labels: jax.Array) -> jax.Array:
+    """How many rows show that labels of the logits' shape are tags. Over a whole set, one is enough."""
+    return ((labels == 1).sum(-1) > 1).sum() + _known.value[1]

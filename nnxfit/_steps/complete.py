@@ -7,10 +7,11 @@ from flax import nnx
 
 from nnxfit._base.graph import by_path
 from nnxfit._base.modes import set_mode
+from nnxfit._steps.classes import Task, applying
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
-from nnxfit._steps.readings import Latest, Reading, as_readings
-from nnxfit.data._fields import spec_of
+from nnxfit._steps.readings import Latest, Reading, as_readings, tracing_a_step
+from nnxfit.data._fields import count_examples
 from nnxfit.optim._anatomy import anatomy, learning_rates
 from nnxfit.optim._constraints import constraint_counts, enforce_constraints
 
@@ -26,13 +27,13 @@ def named_optimizers(optimizer: Any) -> dict[str, nnx.Optimizer]:
     return {str(name): each for name, each in items}
 
 
-def for_training(train_step: TrainStep) -> Step:
+def for_training(train_step: TrainStep, task: Task | None) -> Step:
     def step(objects: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
         model, optimizer = objects
         optimizers = named_optimizers(optimizer)
         counts = {name: constraint_counts(each) for name, each in optimizers.items()}
-        size = spec_of(batch).size
-        readings = as_readings(train_step(model, optimizer, batch, clock), size, "loss")
+        with tracing_a_step(), applying(task):
+            readings = as_readings(train_step(model, optimizer, batch, clock), count_examples(batch), "loss")
         for name, each in optimizers.items():
             enforce_constraints(model, each, counts[name])
             for group, rate in learning_rates(anatomy(each.tx), nnx.as_pure(each.opt_state)).items():
@@ -42,10 +43,13 @@ def for_training(train_step: TrainStep) -> Step:
     return step
 
 
-def for_scoring(score: Callable[[Any, Any, Clock], Any]) -> Step:
+def for_scoring(score: Callable[[Any, Any, Clock], Any], task: Task | None, bare_name: str = "accuracy") -> Step:
+    """`bare_name` is the name of what `score` returns, if that is not a dict."""
+
     def step(model: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
-        size = spec_of(batch).size
-        if readings := as_readings(score(model, batch, clock), size, "accuracy"):
+        with tracing_a_step(), applying(task):
+            readings = as_readings(score(model, batch, clock), count_examples(batch), bare_name)
+        if readings:
             return readings
         raise TypeError("eval_step returned nothing. It must return a scalar or a dict of metrics.")
 

@@ -12,8 +12,8 @@ from nnxfit._base import checks, jaxprs
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
-from nnxfit._steps.readings import Mean, as_readings, loss_and_metrics, total_and_count, widen, with_loss
-from nnxfit.data._fields import spec_of
+from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
+from nnxfit.data._fields import count_examples
 from nnxfit.optim._anatomy import anatomy
 
 Objective = Callable[[Any, Any, Clock], Any]
@@ -61,13 +61,6 @@ class Differentiable:
         self._optimizer.update(self._model, offered["grad"], **{name: offered[name] for name in needed})
 
 
-def scalar_loss(loss: Any) -> jax.Array:
-    if isinstance(loss, Mean):
-        total, count = total_and_count(loss, 0)
-        return total / jax.lax.stop_gradient(jnp.where(count > 0, count, 1))
-    return widen(loss).mean()
-
-
 @dataclass(frozen=True)
 class GradientStep:
     objective: Objective
@@ -76,23 +69,23 @@ class GradientStep:
 
     def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
         pure = Differentiable(model, optimizer)
-        size = spec_of(batch).size
 
         def forward(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> tuple[jax.Array, Any]:
             result, changes = pure.run(lambda m: self.objective(m, batch, clock), params, arrays)
             loss, metrics = loss_and_metrics(result)
-            rows = spec_of(batch).size
+            rows = count_examples(batch)
             report = as_readings(with_loss(loss, metrics), rows, "loss")
             return scalar_loss(loss), (total_and_count(loss, rows)[1], report, changes)
 
         def whole(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> microbatch.Outcome:
             (loss, rest), grads = jax.value_and_grad(forward, has_aux=True)(params, arrays, batch, clock)
-            return microbatch.Outcome(loss, grads, *rest)
+            # JAX's gradient for a complex weight is the conjugate of the direction of steepest ascent.
+            return microbatch.Outcome(loss, [g.conj() if jnp.iscomplexobj(g) else g for g in grads], *rest)
 
         differentiate: Any = whole
         if self.microbatches > 1:
             microbatch.refuse_batch_statistics(model)
-            differentiate = microbatch.in_parts(whole, min(self.microbatches, size))
+            differentiate = microbatch.in_parts(whole, self.microbatches)
         if self.bfloat16:
             differentiate = jaxprs.rewritten(differentiate, _products_in_bfloat16)
 

@@ -11,7 +11,7 @@ from flax import nnx
 from nnxfit._base.graph import Arrays
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import Tally, widen
-from nnxfit.data._fields import spec_of
+from nnxfit.data._fields import lengths, spec_of
 
 
 class Outcome(NamedTuple):
@@ -35,11 +35,13 @@ def refuse_batch_statistics(model: nnx.Module) -> None:
             )
 
 
-def in_parts(differentiate: Differentiate, parts: int) -> Differentiate:
-    """The same outcome from `parts` passes, whose sizes differ by at most one example."""
+def in_parts(differentiate: Differentiate, most_parts: int) -> Differentiate:
+    """The same outcome from several passes, whose sizes differ by at most one example."""
 
     def accumulate(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> Outcome:
-        spec = spec_of(batch)
+        # The fields to cut are those of the most common length, even where the labels have another.
+        spec = spec_of(batch)._replace(size=lengths(batch).most_common(1)[0][0])
+        parts = min(most_parts, spec.size)
         leaves = list(zip(jax.tree.leaves(batch), spec.batched, strict=True))
         changed: set[int] = set()
 

@@ -10,10 +10,12 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._steps.clock import Clock
-from nnxfit._steps.gradient import Differentiable, TrainStep, scalar_loss
-from nnxfit._steps.readings import widen, with_loss
+from nnxfit._steps.fields import CallReader
+from nnxfit._steps.gradient import Differentiable, TrainStep
+from nnxfit._steps.losses import LossFn
+from nnxfit._steps.readings import as_readings, scalar_loss, widen, with_loss
 from nnxfit._steps.supervised import Supervised
-from nnxfit.data._fields import inputs_and_labels
+from nnxfit.data._fields import count_examples
 from nnxfit.optim._anatomy import anatomy
 
 HessianSqrt = Callable[[Any, Any], Any]
@@ -37,8 +39,9 @@ _HESSIAN_SQRTS: dict[str, HessianSqrt] = {"cross_entropy": _cross_entropy_sqrt, 
 
 @dataclass(frozen=True)
 class NaturalStep:
-    loss: Supervised
+    loss_fn: LossFn | None = None
     hessian_sqrt: HessianSqrt = _cross_entropy_sqrt
+    supervised: Supervised | None = None  # None where the user's own step calls this one
 
     def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
         pure = Differentiable(model, optimizer)
@@ -47,14 +50,20 @@ class NaturalStep:
                 "natural_gradient_step needs an optimizer that takes in its samples, such as "
                 "optax.chain(nnxfit.optim.precondition(nnxfit.optim.kronecker_fisher()), optax.sgd(0.01))."
             )
-        inputs, labels = inputs_and_labels(batch)
-        outputs, pull_back, changes = jax.vjp(
-            lambda params: pure.run(lambda m: m(inputs), params, pure.arrays), pure.params, has_aux=True
-        )
+        if any(map(jnp.iscomplexobj, pure.params)):
+            raise TypeError("natural_gradient_step cannot train complex weights. Use an optax optimizer alone.")
+        if (supervised := self.supervised) is None:
+            reader = CallReader(model)
+            supervised, batch = Supervised(reader.call, self.loss_fn), reader.on_device(batch)
+
+        def forward(model: nnx.Module) -> Any:
+            return supervised.call(model, batch.inputs, clock.key, training=True)
+
+        outputs, pull_back, changes = jax.vjp(lambda p: pure.run(forward, p, pure.arrays), pure.params, has_aux=True)
 
         def loss_of(outputs: Any) -> tuple[jax.Array, dict[str, Any]]:
-            loss, metrics = self.loss.of_outputs(outputs, labels, clock)
-            return scalar_loss(loss), with_loss(loss, metrics)
+            loss, metrics = supervised.loss(outputs, batch, clock.epoch)
+            return scalar_loss(loss), as_readings(with_loss(loss, metrics), count_examples(batch), "loss")
 
         def fisher_sample() -> Any:
             leaves, structure = jax.tree.flatten(outputs)
@@ -90,4 +99,4 @@ def natural_gradient_step(
             f"hessian_sqrt must be one of {list(_HESSIAN_SQRTS)} or a function (outputs, noise) that suits "
             f"loss_fn, got {checks.brief(hessian_sqrt)}."
         )
-    return NaturalStep(Supervised(loss_fn), sqrt)
+    return NaturalStep(None if loss_fn is None else LossFn(loss_fn), sqrt)

@@ -1,7 +1,10 @@
 """What a step may report, and how each kind of report adds up over batches."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,7 +23,7 @@ class Mean:
     """A loss or metric with its own weight. Over many batches it is the sum of `total` over the sum of `count`.
 
     For a loss over the real tokens of padded sequences: `Mean((losses * mask).sum(), mask.sum())`.
-    Arrays are summed.
+    Arrays are summed, so where both are arrays they should have one shape. If they do not, there is a warning.
     """
 
     total: Any
@@ -59,11 +62,45 @@ def divide(total: Any, count: Any) -> Any:
     return total / count if count else np.nan
 
 
+# For the step that is being traced: the scalars of `standing_for` by id, each with what it stands for.
+_exact: ContextVar[dict[int, tuple[jax.Array, Mean | Sum]]] = ContextVar("exact")
+
+
+@contextmanager
+def tracing_a_step() -> Iterator[None]:
+    token = _exact.set({})
+    try:
+        yield
+    finally:
+        _exact.reset(token)
+
+
+def standing_for(scalar: jax.Array, exact: Mean | Sum) -> jax.Array:
+    """Returns `scalar`. If a step reports this very array, `exact` is added up in its place.
+
+    So a function can give its callers a plain number, and still be exact where batches hold unlike amounts of padding.
+    """
+    _exact.get({})[id(scalar)] = (scalar, exact)
+    return scalar
+
+
+def _as_exact(value: Any) -> Any:
+    return _exact.get({}).get(id(value), (None, value))[1]
+
+
 def total_and_count(value: Any, size: int) -> tuple[jax.Array, jax.Array]:
     """A Mean's two sums, or those of a batch mean over `size` examples. Never below float32."""
-    if isinstance(value, Mean):
-        return widen(value.total).sum(), widen(value.count).sum()
+    if isinstance(mean := _as_exact(value), Mean):
+        return widen(mean.total).sum(), widen(mean.count).sum()
     return widen(value).mean() * size, jnp.asarray(size, jnp.float32)
+
+
+def scalar_loss(loss: Any) -> jax.Array:
+    """What the gradient is taken of. A batch with nothing to count has the loss 0."""
+    if isinstance(loss, Mean):
+        total, count = total_and_count(loss, 0)
+        return total / jax.lax.stop_gradient(jnp.where(count > 0, count, 1))
+    return widen(loss).mean()
 
 
 def widen(value: Any) -> jax.Array:
@@ -81,9 +118,10 @@ def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]
             raise TypeError(f"Metric names must be strings, got {brief(name)}.")
         if isinstance(value, Mapping):
             readings |= {f"{name}/{k}": v for k, v in as_readings(value, size, default_name).items()}
-        elif isinstance(value, Reading):
-            readings[name] = value
+        elif isinstance(exact := _as_exact(value), Reading):
+            readings[name] = exact
         elif isinstance(value, Mean | jax.Array | np.ndarray | np.number | int | float):
+            _check_mean(name, value)
             readings[name] = Sum(total_and_count(value, size), divide)
         else:
             raise TypeError(
@@ -91,6 +129,20 @@ def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]
                 "metrics as a dict, and an nnx.metrics object as nnxfit.metrics.tally(metric, **inputs)."
             )
     return readings
+
+
+def _check_mean(name: str, value: Any) -> None:
+    total, count = (value.total, value.count) if isinstance(value, Mean) else (value, 1)
+    if jnp.iscomplexobj(total):
+        raise TypeError(f"{name!r} must be real, and is complex. Take jnp.abs of it, or its real part.")
+    shapes = [jnp.shape(total), jnp.shape(count)]
+    if all(shapes) and len({tuple(size for size in shape if size != 1) for shape in shapes}) > 1:
+        warnings.warn(
+            f"The Mean for {name!r} has a total of shape {shapes[0]} and a count of shape {shapes[1]}. Each is "
+            "summed as it is, with no broadcasting. To count each value of the total, pass "
+            "jnp.broadcast_to(count, total.shape). If the sums are what you want, pass count.sum().",
+            stacklevel=1,
+        )
 
 
 def watched_for_nan(readings: dict[str, Reading]) -> list[Any]:
@@ -111,7 +163,18 @@ def loss_and_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def with_loss(loss: Any, metrics: dict[str, Any]) -> dict[str, Any]:
-    """The metrics and the loss. Where the user reports another value as "loss", theirs keeps the name."""
+    """The metrics and the loss. Where the user reports another array as "loss", theirs keeps the name."""
     if metrics.get("loss", loss) is loss:
         return {"loss": loss} | metrics
     return metrics | {"total_loss": loss}
+
+
+def without_repeated_loss(values: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a "total_loss" that equals "loss". Only the values can tell, as when `jax.jit` returns both."""
+
+    def repeats(name: str) -> bool:
+        prefix, _, last = name.rpartition("/")
+        loss = values.get(f"{prefix}/loss" if prefix else "loss")
+        return last == "total_loss" and loss is not None and np.allclose(values[name], loss, rtol=1e-6, atol=0)
+
+    return {name: value for name, value in values.items() if not repeats(name)}

@@ -1,148 +1,117 @@
 """The steps of a job with inputs, labels and a loss function."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
+from nnxfit._base.graph import by_path, name_of
+from nnxfit._base.text import some
+from nnxfit._base.types import PyTree
 from nnxfit._steps import classes
+from nnxfit._steps.call import Call
+from nnxfit._steps.classes import PADDING, Task
 from nnxfit._steps.clock import Clock
-from nnxfit._steps.readings import loss_and_metrics, total_and_count, with_loss
-from nnxfit.data._fields import inputs_and_labels
+from nnxfit._steps.losses import Loss, LossFn, Result
+from nnxfit._steps.readings import Sum, divide, scalar_loss, standing_for, total_and_count, with_loss
+from nnxfit.data._fields import Batch, lengths
 
 
+@dataclass(frozen=True)
 class Supervised:
-    """An objective and a default score for one data set, and a check of its labels."""
+    """How one data set is trained on and scored.
 
-    def __init__(self, loss_fn: Callable[..., Any] | None, first_batch: Any = None) -> None:
-        self.loss_fn = loss_fn
-        self._is_default = loss_fn is None or loss_fn is classes.loss_fn
-        self._of_three = _with_epoch(loss_fn or classes.loss_fn)
-        self._first_batch = first_batch
-        # Learned when a step is traced, which saves tracing the model just to ask.
-        self._seen: tuple[classes.Shape, classes.Form] | None = None
-
-    def objective(self, model: Any, batch: Any, clock: Clock) -> Any:
-        inputs, labels = inputs_and_labels(batch)
-        return self.of_outputs(model(inputs), labels, clock)
-
-    def score(self, model: Any, batch: Any, clock: Clock) -> dict[str, Any]:
-        inputs, labels = inputs_and_labels(batch)
-        outputs = model(inputs)
-        return self._accuracy(outputs, labels, clock) | with_loss(*self.of_outputs(outputs, labels, clock))
-
-    def of_outputs(self, outputs: Any, labels: Any, clock: Clock) -> tuple[Any, dict[str, Any]]:
-        if self._is_default:
-            self._seen = (np.shape(outputs), classes.require_form(outputs, labels))
-        one, other = sorted((getattr(x, "shape", ()) for x in (outputs, labels)), key=len)
-        may_broadcast = bool(one) and other == (*one, 1) and not self._is_default
-        try:
-            with jax.numpy_rank_promotion("raise") if may_broadcast else nullcontext():
-                return loss_and_metrics(self._of_three(outputs, labels, clock.epoch))
-        except ValueError as error:
-            if not may_broadcast or "rank_promotion" not in str(error):
-                raise
-            raise ValueError(
-                f"loss_fn would broadcast outputs of shape {outputs.shape} against labels of shape "
-                f"{labels.shape}, and so compare every example with every other. Reshape the labels to "
-                f"{outputs.shape}."
-            ) from error
-
-    def _accuracy(self, outputs: Any, labels: Any, clock: Clock) -> dict[str, Any]:
-        """Accuracy where the targets are classes, else nothing."""
-        if not self._is_default:
-            if not _are_classes(outputs, labels, inputs_and_labels(self._first_batch)[1]):
-                return {}
-            if classes.label_form(outputs.shape, labels.shape) == "binary":
-                # One output is a probability, and not a logit, if the loss is content with 0 for the class 0.
-                loss, _ = self.of_outputs(jnp.zeros_like(outputs), jnp.zeros_like(labels), clock)
-                outputs = outputs - jnp.where(total_and_count(loss, 1)[0] > 1e-3, 0, 0.5)
-        return {"accuracy": classes.accuracy(outputs, labels)}
-
-    def check(self, batch: Any) -> None:
-        """Refuses labels that the default loss cannot take. `batch` is on the host, and of any length."""
-        if self._seen is not None:
-            shape, form = self._seen
-            if problem := classes.label_problem(shape, inputs_and_labels(batch)[1], form):
-                raise ValueError(problem)
-
-
-def objective_score(objective: Callable[..., Any], first_batch: Any) -> Callable[[Any, Any, Clock], Any]:
-    """The default score of a job with its own objective: that objective, in eval mode.
-
-    Accuracy is added only where the objective is seen to call a classifier on the inputs as they are. After
-    any scaling, augmentation or masking of its own, the outputs might not go with the labels.
+    Attributes:
+        loss_fn: None means cross-entropy.
+        tasks: by the name of the output, which is "" for a single one. Labels that are no classes have none.
+        padding: how labels of -100 are kept out of a `loss_fn` that would count them. "weight" gives them the
+            weight 0. "mask" drops their losses, and needs a loss for each label.
     """
 
-    def score(model: Any, batch: Any, clock: Clock) -> dict[str, Any]:
-        with _noting_calls(model) as calls:
-            metrics = with_loss(*loss_and_metrics(objective(model, batch, clock)))
-        try:
-            (inputs, labels), values = inputs_and_labels(batch), inputs_and_labels(first_batch)[1]
-        except (TypeError, ValueError):  # the batch has no labels
-            return metrics
-        for arguments, logits in calls[:1]:
-            plain = len(arguments) == 1 and arguments[0] is inputs and len(jax.tree.leaves(batch)) == 2
-            if plain and _are_classes(logits, labels, values) and logits.ndim == 2 and logits.shape[-1] > 1:
-                return {"accuracy": classes.accuracy(logits, labels)} | metrics
-        return metrics
+    call: Call
+    loss_fn: LossFn | None
+    tasks: Mapping[str, Task] = field(default_factory=dict)
+    padding: Literal["weight", "mask"] | None = None
 
-    return score
+    def objective(self, model: nnx.Module, batch: Batch, clock: Clock) -> Result:
+        return self.loss(self.call(model, batch.inputs, clock.key, training=True), batch, clock.epoch)
+
+    def score(self, model: nnx.Module, batch: Batch, clock: Clock) -> dict[str, PyTree]:
+        outputs = self.call(model, batch.inputs, clock.key, training=False)
+        return self._accuracies(outputs, batch, clock.epoch) | with_loss(*self.loss(outputs, batch, clock.epoch))
+
+    def loss(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> Result:
+        require_equal_lengths(outputs, batch)
+        labels, weights = batch.labels, batch.weights
+        if self.loss_fn is None:
+            return self._cross_entropy(outputs, batch)
+        if self.padding == "weight":
+            weights = (labels != PADDING) * (1.0 if weights is None else classes.spread(weights, labels.shape))
+        if weights is not None:
+            return self.loss_fn.weighted(outputs, labels, epoch, weights)
+        loss, metrics = self.loss_fn(outputs, labels, epoch)
+        if self.padding == "mask" and isinstance(loss, jax.Array):
+            masked = classes.weighted_mean(loss, (labels != PADDING).reshape(loss.shape), None)
+            return masked, {name: masked if value is loss else value for name, value in metrics.items()}
+        return loss, metrics
+
+    def _cross_entropy(self, outputs: PyTree, batch: Batch) -> Result:
+        means: dict[str, Loss] = {}
+        for name, (logits, labels) in heads(outputs, batch.labels).items():
+            form, task = classes.require_form(logits, labels), self.tasks.get(name)
+            losses, real = classes.cross_entropy(logits, labels, task.form if task else form)
+            plain = task and not task.may_be_padded and batch.weights is None
+            means[name] = losses.mean() if plain else classes.weighted_mean(losses, real, batch.weights)
+        if "" in means:
+            return means[""], {}
+        size = len(jax.tree.leaves(batch.labels)[0])
+        sums = tuple(value for mean in means.values() for value in total_and_count(mean, size))
+        loss = standing_for(jnp.stack(list(map(scalar_loss, means.values()))).sum(), Sum(sums, _sum_of_means))
+        return loss, {f"{name}/loss": mean for name, mean in means.items()}
+
+    def _accuracies(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> dict[str, PyTree]:
+        found = {}
+        for name, (logits, labels) in heads(outputs, batch.labels).items() if self.tasks else ():
+            form = self.tasks[name].form
+            if self.loss_fn is not None and form in ("binary", "tags"):
+                # An output is a probability, and not a logit, if the loss is content with 0 for the class 0.
+                loss, _ = self.loss_fn(jnp.zeros_like(logits), jnp.zeros_like(labels), epoch)
+                logits = logits - jnp.where(total_and_count(loss, 1)[0] > 1e-3, 0, 0.5)
+            found[f"{name}/accuracy".removeprefix("/")] = classes.accuracy(logits, labels, form, batch.weights)
+        return found
 
 
-@contextmanager
-def _noting_calls(model: Any) -> Iterator[list[tuple[tuple[Any, ...], Any]]]:
-    """Collects the arguments and outputs of each `model(...)`. The model is the trace's own copy."""
-    calls: list[Any] = []
-    own_type: Any = type(model)
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        calls.append((args, own_type.__call__(self, *args, **kwargs)))
-        return calls[-1][1]
-
-    if callable(model):
-        object.__setattr__(model, "__class__", type(own_type)(own_type.__name__, (own_type,), {"__call__": call}))
-    try:
-        yield calls
-    finally:
-        object.__setattr__(model, "__class__", own_type)
-
-
-def _are_classes(outputs: Any, labels: Any, values: np.ndarray) -> bool:
-    """Whether labels, of which `values` are some on the host, name the classes of these outputs."""
-    if not isinstance(outputs, jax.Array) or not isinstance(labels, jax.Array):
-        return False
-    if (form := classes.label_form(outputs.shape, labels.shape)) is None:
-        return False
-    if form == "index" and values.dtype.kind in "iu":
-        return bool(values.max() < outputs.shape[-1])
-    return classes.label_problem(outputs.shape, values, form) is None
-
-
-def _with_epoch(loss_fn: Callable[..., Any]) -> Callable[[Any, Any, Any], Any]:
-    """`loss_fn` as a function of three arguments."""
-    try:
-        parameters = inspect.signature(loss_fn).parameters
-    except ValueError:  # it has no signature to read
-        return loss_fn
-    positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
-    if len(positional) < 2 and not takes_any:
-        raise TypeError(
-            f"loss_fn must take (outputs, labels) or (outputs, labels, epoch), and takes {list(parameters)}."
+def heads(outputs: PyTree, labels: PyTree) -> dict[str, tuple[PyTree, PyTree]]:
+    """Each array of labels with the output of the same name or position. A single one goes with "logits"."""
+    if hasattr(labels, "shape"):
+        named = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+        return {"": (outputs if named is None else named, labels)}
+    available, wanted = by_path(outputs), by_path(labels)
+    if missing := [repr(name_of(path)) for path in wanted if path not in available]:
+        raise ValueError(
+            f"The labels {some(missing)} have no output of the same name or position. The model returns "
+            f"{some(repr(name_of(path)) if path else 'one array' for path in available)}. Match them, or pass loss_fn=."
         )
-    if positional and positional[0].name == "model":
-        raise TypeError(
-            "loss_fn takes (outputs, labels), and this one takes a model. For a loss that sees the model, "
-            "pass train_step=gradient_step(objective), with objective(model, batch, clock)."
+    return {name_of(path): (available[path], each) for path, each in wanted.items()}
+
+
+def require_equal_lengths(outputs: PyTree, batch: Batch) -> None:
+    """Inputs may have lengths of their own, as a graph's nodes do, if the model gives a row for each label."""
+    inputs, labels = lengths(batch.inputs), lengths(batch.labels)
+    if inputs.keys() & labels.keys():
+        return
+    # One example of a vector, given as a batch, would pass for a batch with one logit each.
+    least_rank = 1 if inputs.total() > 1 else 2
+    if not any(len(shape := jnp.shape(x)) >= least_rank and shape[0] in labels for x in jax.tree.leaves(outputs)):
+        raise ValueError(
+            "Inputs and labels must have equal length, one row an example, but the inputs have "
+            f"{some(map(str, inputs))} and the labels {some(map(str, labels)) or 'are a single number'}. If the items "
+            "of the data are single examples, pass batch_size=."
         )
-    # An optional third argument is not the epoch unless it says so: optax's losses have `delta` and `axis`.
-    if takes_any or any(p.default is p.empty or p.name == "epoch" for p in positional[2:3]):
-        return loss_fn
-    if "epoch" in parameters:
-        return lambda outputs, labels, epoch: loss_fn(outputs, labels, epoch=epoch)
-    return lambda outputs, labels, epoch: loss_fn(outputs, labels)
+
+
+def _sum_of_means(*sums: PyTree) -> float:
+    return sum(divide(total, count) for total, count in zip(sums[::2], sums[1::2], strict=True) if count)

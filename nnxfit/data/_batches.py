@@ -1,26 +1,41 @@
 """The seekable batcher."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 
 import jax
 import numpy as np
 
 from nnxfit._base import checks
-from nnxfit.data._fields import common_length, is_array, stack, to_numpy
+from nnxfit._base.types import Data, PyTree, RawItem
+from nnxfit.data import _grain
+from nnxfit.data._convert import NotConverted, is_column, to_numpy
+from nnxfit.data._fields import Batch, common_length, stack
+from nnxfit.data._reader import Reader
 
 DEFAULT_BATCH_SIZE = 128
 
 
-def is_whole_set(data: Any) -> bool:
-    """Whether `data` is arrays with a row for each example, and not a sequence of items."""
+def is_whole_set(data: Data) -> bool:
+    """Whether `data` is fields with a row for each example, and not a sequence of items."""
     if isinstance(data, tuple):
-        return any(map(is_array, data)) or len(data) == 1  # a tuple of batches has no array of its own
-    return isinstance(data, Mapping) or is_array(data)
+        return isinstance(data, Batch) or len(data) == 1 or any(map(is_column, data)) or _are_unlike_fields(data)
+    return isinstance(data, Mapping) or (is_column(data) and not isinstance(data, list))
 
 
-def is_indexable(data: Any) -> bool:
+def may_be_whole_set(data: Data) -> bool:
+    """Whether `data` is a pair such as `((a, b), (c, d))`, which is two batches or else inputs and labels."""
+    if not isinstance(data, tuple) or len(data) != 2:
+        return False
+    try:
+        return common_length(to_numpy(data)) > 0
+    except (NotConverted, ValueError):
+        return False
+
+
+def is_indexable(data: Data) -> bool:
     # PyTorch's IterableDataset inherits a __getitem__ that only raises.
     only_iterable = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
     return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not only_iterable
@@ -44,7 +59,7 @@ class Batches:
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         batch_size: int = DEFAULT_BATCH_SIZE,
         *,
         shuffle: bool = True,
@@ -55,10 +70,12 @@ class Batches:
         self._shuffle = shuffle
         self._seed = None if seed is None else checks.seed(seed)
         self._drop_remainder = drop_remainder
-        self._convert: Callable[[Any], Any] = to_numpy
-        self._examples, self._arrays = None, None
-        if is_whole_set(data):
-            self._arrays = to_numpy(data)
+        self._read_example: Callable[[RawItem], PyTree] = Reader().example
+        self._examples: Data = None
+        self._arrays: PyTree = None
+        self._filtered = _grain.is_filtered(data)
+        if is_whole_set(data) or may_be_whole_set(data):
+            self._arrays = Reader().whole_set(data)
             self._size = common_length(self._arrays)
         elif is_indexable(data) and not isinstance(data, str | bytes):
             self._examples, self._size = data, len(data)
@@ -69,25 +86,33 @@ class Batches:
             )
         if self._size == 0:
             raise ValueError("The data set is empty: it has no examples.")
-        if len(self) == 0:
+        if drop_remainder and self._size < self.batch_size:
             raise ValueError(
                 f"drop_remainder=True leaves no batch of {batch_size} among {self._size} examples. Lower batch_size."
             )
 
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
-        full, rest = divmod(self._size, self.batch_size)
+        """The number of batches in an epoch. For a filtered grain data set, counting them reads it once."""
+        full, rest = divmod(self._kept if self._filtered else self._size, self.batch_size)
         return full + (rest > 0 and not self._drop_remainder)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[PyTree]:
         """The batches of epoch 1."""
         return self.epoch(1)
 
-    def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[PyTree]:
         """The batches of an epoch (counted from 1), from batch `start` on. Earlier ones are not read."""
-        order, size = self._order(checks.whole("epoch", epoch)), self.batch_size
-        numbers = range(checks.whole("start", start, 0), len(self))
-        return (self._take(order[i * size : (i + 1) * size]) for i in numbers)
+        epoch, start = checks.whole("epoch", epoch), checks.whole("start", start, 0)
+        order, size = self._order(epoch), self.batch_size
+        if self._filtered:  # only reading tells where a batch starts
+            return itertools.islice(self._grouped(self._read(order, epoch)), start, None)
+        if _grain.is_map(self._examples):  # its threads read on past the end of a batch
+            return self._grouped(self._read(order[start * size :], epoch))
+        return (self._take(order[i * size : (i + 1) * size]) for i in range(start, len(self)))
+
+    @cached_property
+    def _kept(self) -> int:
+        return sum(1 for _ in self._read(np.arange(self._size), 1))
 
     def _order(self, epoch: int) -> np.ndarray:
         if not self._shuffle:
@@ -95,22 +120,39 @@ class Batches:
         # RandomState, unlike Generator, promises the same stream in every NumPy release.
         return np.random.RandomState([self._seed or 0, epoch]).permutation(self._size)
 
-    def _take(self, indices: np.ndarray) -> Any:
+    def _take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
         if self._examples is None:
             return jax.tree.map(lambda array: np.asarray(array[indices]), self._arrays)
-        if read_many := getattr(self._examples, "__getitems__", None):
-            examples = read_many(indices.tolist())
-        else:
-            examples = (self._examples[i] for i in indices.tolist())
-        return stack([self._convert(example) for example in examples])
+        return stack([self._read_example(example) for example in self._read(indices, epoch)])
 
-    def _adapted(self, convert: Callable[[Any], Any], seed: int | None, whole: bool) -> "Batches":
-        """A copy that yields converted batches, in the data's own order if `seed` is None."""
+    def _read(self, indices: np.ndarray, epoch: int) -> Iterable[RawItem]:
+        if _grain.is_map(self._examples):
+            return (example for example in _grain.read(self._examples, indices, epoch) if example is not None)
+        if read_many := getattr(self._examples, "__getitems__", None):
+            return read_many(indices.tolist())
+        return (self._examples[i] for i in indices.tolist())
+
+    def _grouped(self, examples: Iterable[RawItem]) -> Iterator[PyTree]:
+        converted = map(self._read_example, examples)
+        while group := list(itertools.islice(converted, self.batch_size)):
+            if len(group) == self.batch_size or not self._drop_remainder:
+                yield stack(group)
+
+    def _adapted(self, reader: Reader, seed: int | None, whole: bool) -> "Batches":
+        """A copy that yields the reader's batches, in the data's own order if `seed` is None."""
         adapted = copy.copy(self)
-        adapted._convert = convert
+        adapted._read_example = reader.example
         adapted._shuffle = self._shuffle and seed is not None
         adapted._drop_remainder = self._drop_remainder and not whole
         adapted._seed = seed if self._seed is None else self._seed
         if self._arrays is not None:
-            adapted._arrays = convert(self._arrays)
+            adapted._arrays = reader.batch(self._arrays)
         return adapted
+
+
+def _are_unlike_fields(pair: tuple[RawItem, ...]) -> bool:
+    """Two batches would have the same fields, each of the same rank."""
+    if not may_be_whole_set(pair):
+        return False
+    first, second = (jax.tree.map(np.ndim, to_numpy(part)) for part in pair)
+    return first != second

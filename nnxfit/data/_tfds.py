@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from nnxfit._base.files import PathLike
-from nnxfit.data._fields import to_numpy
+from nnxfit.data._convert import to_numpy
 
 # Reading a TFDS example takes about 90 microseconds, so sets up to this size are decoded once.
 MAX_CACHED_BYTES = 2**30

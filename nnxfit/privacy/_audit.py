@@ -11,8 +11,8 @@ from nnxfit._base import checks, text
 from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
 from nnxfit._inference import predict
-from nnxfit.data._fields import labelled
 from nnxfit.privacy._attacks import ONLINE_FIXED, confidence, membership_tests, roc, tpr_at
+from nnxfit.privacy._examples import inputs_and_labels
 
 DEFAULT_FPRS = (0.001, 0.01)
 _MODELS_FOR_OWN_VARIANCES = 64  # Carlini et al. find a fixed variance better below this
@@ -77,7 +77,7 @@ class Audit:
             members: a boolean for each example, true where the model trained on it.
         """
         members, examples = np.asarray(members), self.masks.shape[1]
-        inputs, labels = labelled(data)
+        inputs, labels = inputs_and_labels(data)
         if members.dtype != bool or members.shape != labels.shape[:1] or len(members) < examples:
             raise ValueError(
                 f"members must be a boolean mask over data, which has the shadows' {examples} examples first. Got "

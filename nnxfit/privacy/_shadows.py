@@ -15,9 +15,10 @@ from nnxfit._checkpoint.model import load_ckpt
 from nnxfit._inference import predict
 from nnxfit._sweep.sweep import Build, fit_arguments_from, sweep
 from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_whole_set
-from nnxfit.data._fields import common_length, labelled
+from nnxfit.data._fields import common_length
 from nnxfit.privacy._attacks import confidence, membership_tests
 from nnxfit.privacy._audit import DEFAULT_FPRS, Audit, audit_scores, checked_fprs
+from nnxfit.privacy._examples import inputs_and_labels
 from nnxfit.privacy._masks import membership_masks
 
 
@@ -54,7 +55,7 @@ def train_shadows(
     if not is_whole_set(data):
         raise TypeError(f"data must be whole arrays, as (inputs, labels) or a dict, got {checks.brief(data)}.")
     count = None if first is None else checks.whole("first", first)
-    arrays = jax.tree.map(lambda array: array[:count], labelled(data))
+    arrays = jax.tree.map(lambda array: array[:count], inputs_and_labels(data))
     masks = membership_masks(num_models, common_length(arrays), pkeep, seed)
     numbers = range(len(masks)) if only is None else [checks.whole("only", number, 0) for number in only]
     if any(number >= len(masks) for number in numbers):

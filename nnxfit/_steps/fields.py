@@ -1,0 +1,307 @@
+"""Which field of a batch is an input, the labels or the weights. The rules are in docs/data.md."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import jax
+from flax import nnx
+
+from nnxfit._base.checks import brief
+from nnxfit._base.graph import by_path, eval_graph, types_of
+from nnxfit._base.text import some
+from nnxfit._base.types import PyTree, RawItem
+from nnxfit._steps.call import Call
+from nnxfit.data._convert import NotConverted, has_arrays, is_column, stack_rows, to_numpy
+from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, Batch, count_examples, keys_named, lengths
+from nnxfit.data._reader import Reader, fields_of, listed_fields
+
+# The keys that lead to a field. () is the whole item.
+Place = tuple[Hashable, ...]
+
+_WEIGHT_NAMES = frozenset({"sample_weight"})
+_NEVER_LABELS = frozenset({"attention_mask", "token_type_ids", "position_ids"})
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Where each part of a `Batch` lies in what a loader yields."""
+
+    inputs: dict[str, Place]
+    labels: Place | None = None
+    weights: Place | None = None
+    stacked: frozenset[Hashable] = frozenset()  # the fields that are lists with a row for each example
+
+    def pick(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> Batch:
+        def read(place: Place | None) -> PyTree:
+            if place is None:
+                return None
+            value = item
+            for key in place:
+                value = value[key]
+            if (field := stack_rows(value) if place and place[0] in self.stacked else convert(value)) is None:
+                raise TypeError(
+                    f"The {'labels' if place == self.labels else 'inputs'} are not numbers: see {source_of(place)}. "
+                    "Encode text as integers first, for instance with np.unique(labels, return_inverse=True)."
+                )
+            return field
+
+        return Batch({name: read(place) for name, place in self.inputs.items()}, read(self.labels), read(self.weights))
+
+    def unused(self, item: RawItem, place: Place = ()) -> Iterator[Place]:
+        """The numeric fields that play no part."""
+        used = [each for each in (*self.inputs.values(), self.labels, self.weights) if each is not None]
+        if any(each[: len(place)] == place and each != place for each in used):
+            for key, value in fields_of(item).items():
+                yield from self.unused(value, (*place, key))
+        elif place not in used and _is_numeric(item):
+            yield place
+
+
+class CallReader(Reader):
+    """Makes a `Batch` for one model of each item. It decides once for each structure of item.
+
+    Args:
+        needs_labels: whether the batches are for a loss. If not, any labels are passed over.
+        may_have_labels: whether an item may be more than the inputs.
+        on_mesh: gives the context in which the model can be traced.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        *,
+        needs_labels: bool = True,
+        may_have_labels: bool = True,
+        on_mesh: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        super().__init__()
+        self.call, self.needs_labels = Call.of(model), needs_labels
+        self._model, self._may_have_labels, self._on_mesh = model, may_have_labels, on_mesh
+        self._known: dict[Hashable, Fields] = {}
+        self.ignored: list[str] = []
+
+    @property
+    def fields(self) -> Fields:
+        """Those of the first item that was read."""
+        return next(iter(self._known.values()))
+
+    def batch(self, item: RawItem) -> Batch:
+        return self._fields(item, to_numpy, is_example=False).pick(item, to_numpy)
+
+    def example(self, item: RawItem) -> Batch:
+        return self._fields(item, to_numpy, is_example=True).pick(item, to_numpy)
+
+    def whole_set(self, data: RawItem) -> Batch:
+        return self.batch(data)
+
+    def on_device(self, batch: PyTree) -> Batch:
+        """For a batch inside a step, whose arrays are traced."""
+        return self._fields(batch, _on_device, is_example=False).pick(batch, _on_device)
+
+    def prefers_whole_set(self, pair: tuple[RawItem, RawItem]) -> bool:
+        if len(self.call.required) > 1:
+            return len(jax.tree.leaves(to_numpy(pair[0]))) == len(self.call.required)
+        batch = Batch(dict.fromkeys(self.call.inputs[:1], to_numpy(pair[0])), to_numpy(pair[1]))
+        outputs = self._outputs(types_of(batch))
+        if outputs is None or not _has_rows(outputs, batch):
+            return False
+        if by_path(outputs).keys() != by_path(batch.labels).keys():
+            self.warn_of_two_batches()
+            return False
+        self.warn_once(
+            "A tuple of two like items is read as the whole set's (inputs, labels), since the model's outputs match "
+            "the second. To confirm that, pass batch_size=. If it is two batches, pass them as a list."
+        )
+        return True
+
+    def _fields(self, item: RawItem, convert: Callable[[RawItem], PyTree], *, is_example: bool) -> Fields:
+        structure = (is_example, *_outline(item))
+        if (fields := self._known.get(structure)) is None:
+            stacked = frozenset() if is_example or convert is _on_device else frozenset(listed_fields(item))
+            readings = list(self._readings(item, stacked))
+            if len(readings) > 1:
+                readings.sort(key=lambda fields: -self._merit(fields, item, convert, is_example))
+            fields = self._known[structure] = readings[0]
+            self._report_unused(fields, item)
+        return fields
+
+    def _readings(self, item: RawItem, stacked: frozenset[Hashable]) -> Iterator[Fields]:
+        """The ways to read an item that give `__call__` all it needs: at least one, and the plainest first."""
+        found: list[Fields] = []
+        if not self._may_have_labels:
+            found += map(Fields, self._spread(item, (), False))
+        elif isinstance(item, Mapping):
+            found += self._dict_readings(item, stacked)
+        elif self.needs_labels and not (isinstance(item, tuple | list) and len(item) >= 2):
+            raise TypeError(
+                f"A batch must be (inputs, labels) or a dict of them, got {brief(item)}. For data without "
+                "labels, pass train_step=gradient_step(objective)."
+            )
+        elif self.needs_labels or _is_several(item):
+            labels = (1,) if self.needs_labels else None
+            found += (Fields(inputs, labels, None, stacked) for inputs in self._spread(item[0], (0,), 0 in stacked))
+        if self._may_have_labels and not self.needs_labels and not (isinstance(item, tuple | list) and len(item) == 1):
+            found += (Fields(inputs) for inputs in self._spread(item, (), isinstance(item, Mapping)))
+        if not (whole := [fields for fields in found if set(self.call.required) <= fields.inputs.keys()]):
+            raise self._cannot_call(item, found)
+        yield from whole
+
+    def _dict_readings(self, item: Mapping[Hashable, RawItem], stacked: frozenset[Hashable]) -> Iterator[Fields]:
+        call = self.call
+        weights, labels = (_numeric_if_several(item, keys_named(item, names)) for names in (_WEIGHT_NAMES, LABEL_NAMES))
+        if len(labels) > 1:
+            labels = [key for key in labels if key not in call.inputs] or labels
+        if self.needs_labels and not labels:
+            labels = self._only_other_field(item, weights)
+        if self.needs_labels and len(labels) != 1:
+            raise _cannot_tell(item)
+        label_place, weight_place = [(keys[0],) if keys and self.needs_labels else None for keys in (labels, weights)]
+        for inputs in self._by_name(item, (), labels, weights, stacked):
+            yield Fields(inputs, label_place, weight_place, stacked)
+
+    def _only_other_field(self, item: Mapping[Hashable, RawItem], weights: list[Hashable]) -> list[Hashable]:
+        """Where no field has a label's name: the one that is left once the inputs are known."""
+        numeric = [key for key in item if key not in weights and _is_numeric(item[key])]
+        rest = [key for key in numeric if str(key).lower() not in INPUT_NAMES and key not in self.call.inputs[:1]]
+        if len(rest) == len(numeric):
+            return []
+        rest = [key for key in rest if key not in (*self.call.required, *_NEVER_LABELS)]
+        return [key for key in rest if key not in self.call.inputs] if len(rest) > 1 else rest
+
+    def _by_name(
+        self,
+        item: Mapping[Hashable, RawItem],
+        place: Place,
+        labels: list[Hashable],
+        weights: list[Hashable],
+        stacked: frozenset[Hashable],
+    ) -> Iterator[dict[str, Place]]:
+        """The fields that `__call__` names, and for its first argument the one field that can be the input."""
+        call, first = self.call, self.call.inputs[:1]
+        offered = [key for key in item if key not in labels or key in call.required[1:]]
+        if not first and call.takes_any_name:
+            yield {str(key): (*place, key) for key in offered if key not in weights and _is_numeric(item[key])}
+            return
+        named = {name: name for name in call.inputs if name in offered and _is_numeric_or_needed(item, name, call)}
+        if first and first[0] not in named and (first[0] in call.required or not named):
+            free = [key for key in offered if key not in (*named, *labels, *weights)]
+            usual = _numeric_if_several(item, [key for key in free if str(key).lower() in INPUT_NAMES])
+            chosen = usual or [key for key in free if _is_numeric(item[key])]
+            chosen = chosen or [key for key in named if key.lower() in INPUT_NAMES and key not in call.required]
+            if len(chosen) != 1 or not (usual or labels or named):
+                return
+            named = {first[0]: chosen[0], **{name: key for name, key in named.items() if key != chosen[0]}}  # type: ignore[dict-item]
+        places: dict[str, Place] = {name: (*place, key) for name, key in named.items()}
+        if place or not first or first[0] not in named:
+            yield places
+            return
+        key = named[first[0]]
+        for inputs in self._spread(item[key], (key,), key in stacked):
+            yield places | inputs
+
+    def _spread(self, value: RawItem, place: Place, as_it_is: bool) -> Iterator[dict[str, Place]]:
+        """The inputs as one argument, and then as several."""
+        yield dict.fromkeys(self.call.inputs[:1], place)
+        if isinstance(value, Mapping) and not as_it_is:
+            yield from self._by_name(value, place, [], [], frozenset())
+        elif _is_several(value) and not as_it_is and 1 < len(value) <= len(self.call.inputs):
+            yield {name: (*place, i) for i, name in enumerate(self.call.inputs[: len(value)])}
+
+    def _merit(self, fields: Fields, item: RawItem, convert: Callable[[RawItem], PyTree], is_example: bool) -> int:
+        """2 if the model gives a row for each example, 1 if it runs at all, and 0 if it does not."""
+        try:
+            batch = types_of(fields.pick(item, convert))
+        except TypeError:
+            return 0
+        if is_example:
+            batch = jax.tree.map(lambda x: x.update(shape=(3, *x.shape)), batch)
+        return 0 if (outputs := self._outputs(batch)) is None else 1 + _has_rows(outputs, batch)
+
+    def _outputs(self, batch: Batch) -> PyTree:
+        def forward(model: nnx.Module, inputs: dict[str, PyTree]) -> PyTree:
+            return self.call(model, inputs, jax.random.key(0), training=False)
+
+        try:
+            with self._on_mesh():
+                return eval_graph(self._model).trace(forward, batch.inputs)[1]
+        except Exception:  # a model can fail in any way on inputs that are not meant for it
+            return None
+
+    def _report_unused(self, fields: Fields, item: RawItem) -> None:
+        unused = list(fields.unused(item))
+        if not self.needs_labels:
+            unused = [place for place in unused if str(place[0]).lower() not in LABEL_NAMES | _WEIGHT_NAMES]
+            if (1,) in unused and not any(name in self.call.none_by_default for name in self.call.inputs[1:2]):
+                unused.remove((1,))  # the labels
+        for name in map(source_of, unused):
+            if name not in self.ignored:
+                self.ignored.append(name)
+            weights = " To weight the loss with it, name it 'sample_weight' in a dict." if self.needs_labels else ""
+            self.warn_once(
+                f"The field {name} is ignored. To pass it to the model, give it the name of an argument of "
+                f"{self.call.model_name}.__call__ in a dict.{weights} If it is not needed, leave it out."
+            )
+
+    def _cannot_call(self, item: RawItem, found: list[Fields]) -> Exception:
+        call = self.call
+        if not found:
+            return _cannot_tell(item)
+        missing = [name for name in call.required if name not in max((f.inputs for f in found), key=len)]
+        batch = f"(({', '.join(call.required)}), labels)"
+        return TypeError(
+            f"{call.model_name}.__call__ needs {some(map(repr, missing))}, and the batch has nothing for it. Give "
+            f"{batch}, or a dict with those names. nnxfit itself fills in only rngs and mode flags such as train."
+        )
+
+
+def source_of(place: Place) -> str:
+    """A field as the banner and warnings name it."""
+    if place and all(isinstance(key, str) for key in place):
+        return "/".join(map(str, place))
+    return "batch" + "".join(f"[{key!r}]" for key in place)
+
+
+def _outline(item: RawItem) -> tuple[Hashable, ...]:
+    """All that a reading depends on: the keys, and those of inputs that are a dict."""
+    if isinstance(item, tuple | list):
+        return (len(item), *item[0]) if item and isinstance(item[0], Mapping) else (len(item),)
+    return tuple(item) if isinstance(item, Mapping) else ()
+
+
+def _cannot_tell(item: RawItem) -> ValueError:
+    return ValueError(
+        f"Cannot tell the input and the label among the fields {some(map(repr, item), 12)}. Name the label 'label' or "
+        "'y', and each input as __call__ names it. Or give (inputs, labels) pairs."
+    )
+
+
+def _on_device(value: PyTree) -> PyTree:
+    return jax.tree.map(jax.numpy.asarray, value, is_leaf=lambda node: isinstance(node, list) and is_column(node))
+
+
+def _has_rows(outputs: PyTree, batch: Batch) -> bool:
+    return bool(lengths(batch)) and count_examples(batch) in lengths(outputs)
+
+
+def _is_several(value: RawItem) -> bool:
+    return isinstance(value, tuple) or (isinstance(value, list) and not is_column(value))
+
+
+def _is_numeric(value: RawItem) -> bool:
+    try:
+        return any(isinstance(leaf, jax.Array) for leaf in _leaves(value)) or has_arrays(to_numpy(value))
+    except NotConverted:
+        return True
+
+
+def _leaves(value: RawItem) -> list[RawItem]:
+    return [] if isinstance(value, list) and is_column(value) else jax.tree.leaves(value)
+
+
+def _is_numeric_or_needed(item: Mapping[Hashable, RawItem], name: str, call: Call) -> bool:
+    return name in call.required or _is_numeric(item[name])
+
+
+def _numeric_if_several(item: Mapping[Hashable, RawItem], keys: list[Hashable]) -> list[Hashable]:
+    return keys if len(keys) < 2 else [key for key in keys if _is_numeric(item[key])]

@@ -1,0 +1,99 @@
+"""The user's loss function: how it is called, and how weights are applied to it."""
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from nnxfit._base.types import PyTree
+from nnxfit._steps.classes import spread
+from nnxfit._steps.readings import Mean, Sum, as_readings, loss_and_metrics, total_and_count
+
+Loss = jax.Array | Mean
+Result = tuple[Loss, dict[str, PyTree]]
+
+
+class LossFn:
+    """A `loss_fn` of two or three arguments, as one of three that returns `(loss, metrics)`."""
+
+    def __init__(self, function: Callable[..., PyTree]) -> None:
+        self.function, self._of_three = function, _with_epoch(function)
+        self.name: str = getattr(function, "__name__", "loss_fn").replace("<lambda>", "loss_fn")
+
+    def __call__(self, outputs: PyTree, labels: PyTree, epoch: jax.Array) -> Result:
+        one, other = sorted((getattr(x, "shape", ()) for x in (outputs, labels)), key=len)
+        may_broadcast = bool(one) and other == (*one, 1)
+        try:
+            with jax.numpy_rank_promotion("raise") if may_broadcast else nullcontext():
+                return loss_and_metrics(self._of_three(outputs, labels, epoch))
+        except ValueError as error:
+            if not may_broadcast or "rank_promotion" not in str(error):
+                raise
+            raise ValueError(
+                f"loss_fn would broadcast outputs of shape {outputs.shape} against labels of shape "
+                f"{labels.shape}, and so compare every example with every other. Reshape the labels to "
+                f"{outputs.shape}."
+            ) from error
+
+    def weighted(self, outputs: PyTree, labels: PyTree, epoch: jax.Array, weights: jax.Array) -> Result:
+        """Applies the loss to each example alone, or to each label where each has a weight, and weights the results.
+
+        That serves a function that returns a mean, and its metrics too.
+        """
+        shape = jax.tree.leaves(labels)[0].shape
+        weights = spread(weights, shape[: min(jnp.ndim(weights), len(shape))])
+        axes, flat, counts = weights.shape, weights.ravel(), weights.ravel() != 0
+        leaves, structure = jax.tree.flatten((outputs, labels))
+        has_rows = [jnp.shape(leaf)[: len(axes)] == axes for leaf in leaves]
+
+        def only_counted(rows: jax.Array) -> jax.Array:
+            # On the outputs, this also stops any NaN in the gradient of what does not count.
+            return jnp.where(counts.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.zeros((), rows.dtype))
+
+        def of_one(*fields: jax.Array) -> tuple[tuple[jax.Array, jax.Array], dict[str, PyTree]]:
+            its_outputs, its_labels = jax.tree.unflatten(structure, fields)
+            loss, metrics = self(its_outputs, its_labels, epoch)
+            readings = as_readings({name: m for name, m in metrics.items() if name != "loss" or m is not loss}, 1, "")
+            if wrong := [name for name, reading in readings.items() if not isinstance(reading, Sum)]:
+                raise TypeError(f"The metric {wrong[0]!r} is a tally, which cannot be weighted. Report it as a Mean.")
+            return total_and_count(loss, 1), readings
+
+        def add_up(rows: jax.Array) -> jax.Array:
+            return (flat.reshape(-1, *[1] * (rows.ndim - 1)) * only_counted(rows)).sum(0)
+
+        fields = [
+            only_counted(leaf.reshape(math.prod(axes), *[1] * len(axes), *leaf.shape[len(axes) :])) if rows else leaf
+            for leaf, rows in zip(leaves, has_rows, strict=True)
+        ]
+        sums, readings = jax.vmap(of_one, in_axes=[0 if rows else None for rows in has_rows])(*fields)
+        metrics = {name: replace(each, values=tuple(map(add_up, each.values))) for name, each in readings.items()}
+        return Mean(*map(add_up, sums)), metrics
+
+
+def _with_epoch(loss_fn: Callable[..., PyTree]) -> Callable[[PyTree, PyTree, jax.Array], PyTree]:
+    """`loss_fn` as a function of three arguments."""
+    try:
+        parameters = inspect.signature(loss_fn).parameters
+    except ValueError:  # it has no signature to read
+        return loss_fn
+    positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    takes_any = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+    if len(positional) < 2 and not takes_any:
+        raise TypeError(
+            f"loss_fn must take (outputs, labels) or (outputs, labels, epoch), and takes {list(parameters)}."
+        )
+    if positional and positional[0].name == "model":
+        raise TypeError(
+            "loss_fn takes (outputs, labels), and this one takes a model. For a loss that sees the model, "
+            "pass train_step=gradient_step(objective), with objective(model, batch, clock)."
+        )
+    # An optional third argument is not the epoch unless it says so: optax's losses have `delta` and `axis`.
+    if takes_any or any(p.default is p.empty or p.name == "epoch" for p in positional[2:3]):
+        return loss_fn
+    if "epoch" in parameters:
+        return lambda outputs, labels, epoch: loss_fn(outputs, labels, epoch=epoch)
+    return lambda outputs, labels, epoch: loss_fn(outputs, labels)

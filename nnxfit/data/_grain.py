@@ -1,0 +1,64 @@
+"""grain's data sets. Index `i + len(data)` is example `i` of the next epoch, with new shuffling and random maps."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from sys import maxsize
+
+import numpy as np
+
+from nnxfit._base.checks import instance_of
+from nnxfit._base.types import Data, RawItem
+
+# grain reads 500 items ahead, which suits examples. Batches need only keep its 16 threads busy.
+_EXAMPLES_AHEAD, _BATCHES_AHEAD = 500, 16
+_SEED_STRIDE = 0x9E3779B9
+
+
+def is_map(data: Data) -> bool:
+    return instance_of(data, "grain", "MapDataset")
+
+
+def is_stream(data: Data) -> bool:
+    return instance_of(data, "grain", "IterDataset")
+
+
+def is_filtered(data: Data) -> bool:
+    """Whether a map may hold None in the place of an item, so that its length is only an upper bound."""
+    sparse = instance_of(data, "grain", "FilterMapDataset", "FlatMapMapDataset")
+    return sparse or (is_map(data) and any(map(is_filtered, data.parents)))
+
+
+def read(data: Data, indices: np.ndarray | range, epoch: int, *, batches: bool = False) -> Iterable[RawItem]:
+    """A map's items in an epoch, read by grain's threads. What a filter has dropped is None."""
+    import grain
+
+    shifted = _map_at(data, epoch)
+    options = grain.ReadOptions(prefetch_buffer_size=_BATCHES_AHEAD if batches else _EXAMPLES_AHEAD)
+    items = grain.MapDataset.range(len(indices)).map(lambda i: shifted[int(indices[i])])
+    return _closing(iter(items.to_iter_dataset(options, allow_nones=True)))
+
+
+def stream_at(data: Data, epoch: int) -> Data:
+    """A stream as it is in an epoch. grain has no call for that, so this copies the pipeline's steps."""
+    if is_map(data):
+        return _map_at(data, epoch)
+    if epoch == 1:
+        return data
+    data = copy.copy(data)
+    data._parents = tuple(stream_at(parent, epoch) for parent in data.parents)
+    if isinstance(seed := getattr(data, "_seed", None), int | np.integer):
+        data._seed = (int(seed) + (epoch - 1) * _SEED_STRIDE) % 2**32
+    return data
+
+
+def _map_at(data: Data, epoch: int) -> Data:
+    if epoch == 1 or not 0 < len(data) < maxsize:
+        return data
+    return data.repeat().slice(slice((epoch - 1) * len(data), epoch * len(data)))
+
+
+def _closing(iterator: Data) -> Iterator[RawItem]:
+    try:
+        yield from iterator
+    finally:
+        iterator.close()

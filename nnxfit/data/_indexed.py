@@ -1,0 +1,135 @@
+"""Data that can be read by number."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from nnxfit._base import cluster
+from nnxfit._base.types import Data, Json, PyTree
+from nnxfit.data import _blocks, _grain
+from nnxfit.data._batches import Batches
+from nnxfit.data._blocks import Block, Capacity
+from nnxfit.data._fields import BatchSpec, spec_of
+from nnxfit.data._reader import Reader
+from nnxfit.data._source import Cursor, Source
+
+_BYTES_READ_AT_ONCE = 2**24
+
+
+class IndexedExamples(Source):
+    """Arrays, or examples with `len` and indexing."""
+
+    def __init__(self, name: str, reader: Reader, batches: Batches, *, trains: bool) -> None:
+        super().__init__(name, reader, batches._examples if trains else None)
+        self._data, self.arrays, self._batch_size = batches, batches._arrays, batches.batch_size
+        self.in_memory = self.arrays is not None or isinstance(batches._examples, list | tuple)
+        if batches._size >= sys.maxsize:  # how grain says it
+            raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
+
+        def sample() -> PyTree:
+            rows = self.first if batches._filtered else batches._take(np.linspace(0, batches._size - 1, 32).astype(int))
+            # The inputs of examples may be augmented at random as they are read, and so prove nothing.
+            return np.array(batches._size), rows.labels if self.arrays is None and reader.needs_labels else rows
+
+        self._find_shares(sample)
+        batches.batch_size = self._local_size(batches.batch_size)
+        vars(self).pop("first", None)  # a sample was batched for all processes
+        self.steps = None if batches._filtered else max(cluster.gather(len(batches)))
+        self._examples = sum(cluster.gather(batches._size)) if self.shares > 1 else batches._size
+
+    @cached_property
+    def first(self) -> PyTree:
+        if not self._data._filtered:
+            return self._data._take(np.arange(min(self._data.batch_size, self._data._size)))
+        for batch in self._data:
+            return batch
+        raise self._empty()
+
+    @cached_property
+    def specs(self) -> list[BatchSpec]:
+        (usual,) = super().specs
+        rest = self._data._size % usual.size
+        short = rest and self.shares == 1 and not self._data._drop_remainder and not self._data._filtered
+        return [usual, usual.resized(rest)] if short else [usual]
+
+    def describe(self) -> dict[str, Json]:
+        order = self._data._seed if self._data._shuffle else "none"
+        sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
+        return super().describe() | sizes
+
+    def read_through(self) -> Iterator[PyTree]:
+        if self.arrays is None:
+            yield from super().read_through()
+            return
+        widest = max(array[:1].nbytes for array in jax.tree.leaves(self.arrays))
+        rows = max(_BYTES_READ_AT_ONCE // max(widest, 1), 1)
+        for start in range(0, self._data._size, rows):
+            yield jax.tree.map(lambda array, start=start: array[start : start + rows], self.arrays)
+
+    def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
+        return ((batch, None) for batch in self._data.epoch(cursor.epoch, cursor.batches))
+
+    def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
+        if self.shares > 1 or self._data._filtered or (self.arrays is None and not cluster.several()):
+            yield from super()._blocks(cursor, capacity, limit)
+            return
+        order, specs = self._data._order(cursor.epoch), self.specs
+        size, at = specs[0].size, cursor.batches
+        full = len(order) // size
+        while at < len(self._data):
+            spec = specs[0 if at < full else 1]
+            slots = capacity(spec)
+            count = min(slots, full - at, limit or slots) or 1
+            indices = order[at * size : (at + count) * size].reshape(count, spec.size)
+            at += count
+            read = self._rows_of(indices, cursor.epoch, slots, spec)
+            yield Block(spec, count, read, [None] * count, at == len(self._data))
+
+    def _rows_of(
+        self, indices: np.ndarray, epoch: int, slots: int, spec: BatchSpec
+    ) -> Callable[[int, int], list[np.ndarray]]:
+        """Reads only the rows asked for, so that each process reads its own part of a batch."""
+
+        def read(lo: int, hi: int) -> list[np.ndarray]:
+            arrays, wanted = self.arrays, indices[:, lo:hi]
+            if arrays is None:
+                arrays = self._data._take(wanted.ravel(), epoch) if wanted.size else self.first
+                wanted = np.arange(wanted.size).reshape(wanted.shape)
+            fields = list(zip(jax.tree.leaves(arrays), spec.dtypes, strict=True))
+            narrowed = [dtype.kind in "iu" and array.itemsize > dtype.itemsize for array, dtype in fields]
+            if any(narrowed):
+                rows = [array[wanted] if wide else array[:0] for (array, _), wide in zip(fields, narrowed, strict=True)]
+                self._check_integers(rows, spec)
+            return [_blocks.gather(array, wanted, slots, dtype) for array, dtype in fields]
+
+        return read
+
+
+class IndexedBatches(Source):
+    """Batches with `len` and indexing."""
+
+    def __init__(self, name: str, reader: Reader, data: Data, *, trains: bool) -> None:
+        super().__init__(name, reader, data if trains else None)
+        self._data, self.endless = data, len(data) >= sys.maxsize
+        self.in_memory = isinstance(data, list | tuple)
+        self._find_shares(lambda: self.first)
+        self.steps = None if self.endless or _grain.is_filtered(data) else max(cluster.gather(len(data)))
+
+    @cached_property
+    def first(self) -> PyTree:
+        for i in range(len(self._data)):
+            if (item := self._data[i]) is not None and spec_of(batch := self.reader.batch(item)).size:
+                return batch
+        raise self._empty()
+
+    def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
+        # The state is the next index, which runs ahead of the cursor's count where batches are empty.
+        indices = range(cursor.state or 0, len(self._data))
+        if _grain.is_map(self._data):
+            items = _grain.read(self._data, indices, cursor.epoch, batches=True)
+        else:
+            items = (self._data[i] for i in indices)
+        return ((self.reader.batch(item), i + 1) for i, item in zip(indices, items, strict=True) if item is not None)

@@ -1,0 +1,109 @@
+"""Opening an iterable for an epoch. A subclass knows how one library's loaders get their order."""
+
+import base64
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from nnxfit._base.checks import instance_of
+from nnxfit._base.types import Data, Json, RawItem
+from nnxfit.data import _grain
+from nnxfit.data._epochs import parts_of
+
+
+class Loader:
+    """An iterable, or a function that returns one."""
+
+    same_call_each_epoch = True  # whether an iterator that was opened for epoch 1 can serve another
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+
+    def open(self, epoch: int) -> Iterator[RawItem]:
+        return iter(self._data if hasattr(self._data, "__iter__") else self._data())
+
+    def state(self) -> Json:
+        """What decides the order of the next epoch that is opened, beside its number."""
+
+    def restore(self, state: Json, epoch: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _GrainStream(Loader):
+    same_call_each_epoch = False
+
+    def open(self, epoch: int) -> Iterator[RawItem]:
+        return iter(_grain.stream_at(self._data, epoch))
+
+
+class _TorchTrainingLoader(Loader):
+    """A DataLoader draws its order from PyTorch's generators. Here it has their states to itself.
+
+    So what other loaders and callbacks draw meanwhile cannot change its order, and a resume point can hold it.
+    """
+
+    def __init__(self, data: Data) -> None:
+        import torch
+
+        super().__init__(_with_own_workers(data))
+        own = (getattr(part, "generator", None) for part in parts_of(data))
+        self._generators = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
+        self._states = [generator.get_state() for generator in self._generators]
+
+    def open(self, epoch: int) -> Iterator[RawItem]:
+        with self._own_states():
+            iterator = iter(self._data)
+        while True:
+            with self._own_states():
+                item = next(iterator, self)
+            if item is self:
+                return
+            yield item
+
+    def state(self) -> Json:
+        return [base64.b64encode(state.numpy().tobytes()).decode() for state in self._states]
+
+    def restore(self, state: Json, epoch: int) -> None:
+        import torch
+
+        if len(state) == len(self._states):
+            self._states = [torch.tensor(np.frombuffer(base64.b64decode(each), np.uint8)) for each in state]
+        if epoch == 1:  # starting persistent workers draws a number, and using them again does not
+            self._data = _with_own_workers(self._data)
+
+    def close(self) -> None:
+        """Hands the states back, so that a second `fit` goes on from them, as a second loop would."""
+        self._swap()
+
+    @contextmanager
+    def _own_states(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        others = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)
+        self._states = others
+
+
+def loader_for(data: Data, *, trains: bool) -> Loader:
+    if instance_of(data, "torch", "DataLoader"):
+        return _TorchTrainingLoader(data) if trains else Loader(_with_own_workers(data))
+    return _GrainStream(data) if _grain.is_stream(data) else Loader(data)
+
+
+def _with_own_workers(loader: Data) -> Data:
+    """Persistent workers have one iterator, which a second reader of the same DataLoader would rewind."""
+    if getattr(loader, "persistent_workers", False):
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return loader

@@ -1,0 +1,89 @@
+"""Telling which form of data the user has given."""
+
+import jax
+import numpy as np
+
+from nnxfit._base import checks
+from nnxfit._base.types import Data
+from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_indexable, is_whole_set, may_be_whole_set
+from nnxfit.data._convert import NotConverted, is_array, is_column, to_numpy
+from nnxfit.data._fields import lengths
+from nnxfit.data._indexed import IndexedBatches, IndexedExamples
+from nnxfit.data._reader import Reader
+from nnxfit.data._source import Source
+from nnxfit.data._stream import Stream
+
+
+def open_source(
+    data: Data, name: str, batch_size: int | None, reader: Reader, seed: int | None = None, *, whole: bool = False
+) -> Source:
+    """The source for any supported form of data.
+
+    Only the training set has a seed, and is shuffled. With `whole`, no remainder is dropped.
+    """
+    if batch_size is not None:
+        batch_size = checks.whole("batch_size", batch_size)
+    if isinstance(data, str | bytes):
+        raise TypeError(f"{name} must be data, got the text {data!r:.60}. Read it with nnxfit.data.load.")
+    if isinstance(data, list | tuple | dict) and len(data) == 0:
+        raise ValueError(f"{name} is empty: it has no examples.")
+    if checks.instance_of(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise TypeError(f"{name} holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+    if batch_size and getattr(data, "batch_sampler", None) is not None:
+        raise ValueError(f"{name} is a DataLoader, which yields batches already. Leave batch_size out.")
+    data, trains = _plain_form(data, name, batch_size, reader), seed is not None
+    if not batch_size and checks.instance_of(data, "datasets", "Dataset") and _rows_are_examples(data, name, reader):
+        batch_size = DEFAULT_BATCH_SIZE
+
+    if isinstance(data, Batches):
+        return IndexedExamples(name, reader, data._adapted(reader, seed, whole), trains=trains)
+    arrays = is_whole_set(data) or (may_be_whole_set(data) and bool(batch_size or reader.prefers_whole_set(data)))
+    if arrays or (batch_size and is_indexable(data)):
+        try:
+            batches = Batches(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
+        except (NotConverted, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
+        batches = batches._adapted(Reader() if arrays else reader, seed, whole)
+        return IndexedExamples(name, reader, batches, trains=trains)
+    if is_indexable(data):
+        return IndexedBatches(name, reader, data, trains=trains)
+    if hasattr(data, "__iter__") or callable(data):
+        return Stream(name, reader, data, batch_size, trains=trains)
+    raise TypeError(
+        f"{name} must be arrays, an iterable of batches or a function that returns one, got {checks.brief(data)}."
+    )
+
+
+def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -> Data:
+    """A list that stands for a tuple or an array as that, and a tuple of one batch as a list."""
+    if reader.needs_labels:
+        if isinstance(data, list) and len(data) == 2 and all(map(is_column, data)) and not _are_two_examples(data):
+            return tuple(data)
+        return list(data) if isinstance(data, tuple) and len(data) == 1 and not is_array(data[0]) else data
+    if isinstance(data, list) and is_column(data) and not is_array(data[0]):
+        array = to_numpy(data)
+        if isinstance(array, np.ndarray):
+            if array.ndim > 2 and not batch_size and not hasattr(data[0], "getbands"):
+                reader.warn_once(
+                    f"{name} is read as one array of shape {array.shape}. If its items are batches, make each an array."
+                )
+            return array
+    return data
+
+
+def _are_two_examples(pair: list[Data]) -> bool:
+    return all(isinstance(item, list) and len(item) == 2 for item in pair)
+
+
+def _rows_are_examples(data: Data, name: str, reader: Reader) -> bool:
+    """A Hugging Face data set holds examples, unless `.batch()` has made each field a list of one length."""
+    if not len(data):
+        return True
+    row = data[0]
+    if not all(isinstance(value, list) or getattr(value, "ndim", 0) for value in row.values()):
+        return True
+    fields = Reader().whole_set(row)
+    if len(lengths(fields)) != 1 or all(leaf.ndim == 1 for leaf in jax.tree.leaves(fields)):
+        return True
+    reader.warn_once(f"Each row of {name} is read as a batch. If each is one example, pass batch_size=.")
+    return False

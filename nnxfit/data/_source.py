@@ -1,0 +1,148 @@
+"""Every form of data behind one interface."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from nnxfit._base import cluster
+from nnxfit._base.graph import by_path, name_of
+from nnxfit._base.types import Data, Json, PyTree
+from nnxfit.data import _blocks, _shares
+from nnxfit.data._blocks import Block, Capacity, Item
+from nnxfit.data._convert import wraps_around
+from nnxfit.data._epochs import EpochHooks
+from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
+from nnxfit.data._reader import Reader
+
+# A slow loader gets short blocks, so that the device starts early and the loop stays responsive.
+_FILL_SECONDS = 0.05
+
+
+class Cursor(NamedTuple):
+    """A place in the data: what has been consumed, never what has been read ahead."""
+
+    epoch: int = 1
+    batches: int = 0
+    state: Json = None
+
+
+class Source:
+    """Data as epochs of blocks.
+
+    Args:
+        hooked: the loader to tell about epochs, or None. Only the training set has one.
+    """
+
+    steps: int | None = None  # batches in an epoch, where known
+    arrays: PyTree = None  # the whole set, where it is arrays
+    in_memory = False  # whether reading it through is cheap
+    rereadable = True  # whether reading it through once more changes nothing that follows
+    endless = False
+    one_shot = False
+    replays = False  # whether reaching a cursor means reading the epoch up to it
+    shares = 1  # the number of processes, where each has data of its own
+
+    def __init__(self, name: str, reader: Reader, hooked: Data) -> None:
+        self.name, self.reader, self.hooks = name, reader, EpochHooks(hooked)
+        self._sizes: set[int] = set()
+        self._too_wide: set[int] = set()
+        self.hooks.begin(1)
+
+    @cached_property
+    def first(self) -> PyTree:
+        """The first batch. Looking at it loses nothing."""
+        raise NotImplementedError
+
+    @cached_property
+    def specs(self) -> list[BatchSpec]:
+        """The shapes of batch that are known to come, the usual one first."""
+        spec = spec_of(self.first)
+        if self.shares == 1:
+            return [spec]
+        sizes = tuple(cluster.gather(spec.size))
+        return [spec.resized(sum(sizes), sizes)]
+
+    def describe(self) -> dict[str, Json]:
+        """What must stay the same for a cursor to mean the same."""
+        # Where sizes vary, that of the first batch is a matter of chance.
+        regular = {"batch size": self.specs[0].size} if len(self._sizes) <= 2 else {}
+        return regular | {"batches in an epoch": self.steps}
+
+    def blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None = None) -> Iterator[Block]:
+        """The rest of the cursor's epoch. A loader is asked for `limit` batches at most."""
+        self.hooks.begin(cursor.epoch)
+        return self._blocks(cursor, capacity, limit)
+
+    def read_through(self) -> Iterator[PyTree]:
+        """This process's batches of epoch 1, on the host."""
+        return (batch for batch, _ in self._batches(Cursor()))
+
+    def end_epoch(self) -> Json:
+        """Gives the state of the cursor that starts the next epoch."""
+        self.hooks.end()
+
+    def close(self) -> None:
+        self.hooks.close()
+
+    def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
+        """Converted batches, each with the loader's state after it."""
+        raise NotImplementedError
+
+    def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
+        items = itertools.islice(self._items(cursor), limit)
+        if cluster.several():  # all processes must cut the same blocks, so no clock has a say
+            agreed = _shares.agree(items, spec_of(self.first), cursor.state, self.shares > 1, self.name)
+            return _blocks.pack(agreed, capacity, math.inf)
+        return _blocks.pack(items, capacity, _FILL_SECONDS)
+
+    def _items(self, cursor: Cursor) -> Iterator[Item]:
+        specs: dict[Hashable, BatchSpec] = {}
+        for batch, state in self._batches(cursor):
+            leaves, treedef = jax.tree.flatten(batch)
+            signature = (treedef, *[(leaf.shape, leaf.dtype) for leaf in leaves])
+            if (spec := specs.get(signature)) is None:
+                spec = specs[signature] = spec_of(batch)
+                self._sizes.add(spec.size)
+                if count_is_a_guess(batch):
+                    self.reader.warn_once(
+                        f"The fields of a batch of {self.name} have unlike lengths, so its examples are counted by "
+                        f"{'its second field' if isinstance(batch, tuple) else 'the most common one'}. That count "
+                        "weights its metrics. To count by another field, give a dict that names it 'labels'."
+                    )
+            if spec.size:
+                self._check_integers(leaves, spec)
+                yield Item(leaves, spec, state)
+
+    def _check_integers(self, leaves: list[np.ndarray], spec: BatchSpec) -> None:
+        for i, (leaf, dtype) in enumerate(zip(leaves, spec.dtypes, strict=True)):
+            if leaf.dtype != dtype and i not in self._too_wide and (value := wraps_around(leaf, dtype)) is not None:
+                self._too_wide.add(i)
+                field = name_of(list(by_path(spec.types()))[i])
+                self.reader.warn_once(
+                    f"{self.name} holds the integer {value}{f' in the field {field}' if field else ''}, which does not "
+                    "fit in 32 bits and wraps around on the device. Shift or scale such values first, or turn on "
+                    "jax_enable_x64."
+                )
+
+    def _find_shares(self, sample: Callable[[], PyTree]) -> None:
+        """Tells whether the processes hold the same data, to be split, or a share each."""
+        if cluster.several():
+            digests = cluster.together(lambda: [zlib.crc32(x.tobytes()) for x in jax.tree.leaves(sample())])
+            self.shares = 1 if all(each == digests[0] for each in digests) else len(digests)
+
+    def _local_size(self, batch_size: int) -> int:
+        if batch_size < self.shares:
+            raise ValueError(
+                f"Each of {self.shares} processes has its own share of {self.name}, so batch_size must be "
+                f"at least {self.shares}, got {batch_size}."
+            )
+        return batch_size // self.shares + (jax.process_index() < batch_size % self.shares)
+
+    def _empty(self) -> ValueError:
+        return ValueError(f"{self.name} is empty: it yields nothing. Check its split, filter and batch size.")

@@ -1,0 +1,116 @@
+"""Data that can only be read from start to end."""
+
+import base64
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from nnxfit._base import cluster
+from nnxfit._base.types import Data, Json, PyTree, RawItem
+from nnxfit.data._fields import spec_of, stack
+from nnxfit.data._loaders import loader_for
+from nnxfit.data._reader import Reader
+from nnxfit.data._source import Cursor, Source
+
+_TF_INFINITE_CARDINALITY = -1
+
+
+class Stream(Source):
+    """An iterable, or a function that returns one for each epoch.
+
+    A cursor's state is the iterator's own, where it has `get_state`. Otherwise it is the loader's at the start of
+    the epoch, which is then read again up to the cursor.
+    """
+
+    def __init__(self, name: str, reader: Reader, data: Data, batch_size: int | None, *, trains: bool) -> None:
+        super().__init__(name, reader, data if trains else None)
+        self._loader = loader_for(data, trains=trains)
+        self._convert = reader.example if batch_size else reader.batch
+        # An iterator class of the user's may start over in __iter__. Python's own never do.
+        self.one_shot = isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
+        self.rereadable = not trains and not isinstance(data, Iterator)
+        self.endless = hasattr(data, "cardinality") and data.cardinality() == _TF_INFINITE_CARDINALITY
+        # The iterator that is opened to look at the data goes on to serve the first epoch.
+        self._opened_at = self._loader_state()
+        self._iterator: Data = self._loader.open(1)
+        self.replays = not hasattr(self._iterator, "get_state")
+        self._held: list[PyTree] = []
+        self._find_shares(lambda: self._hold(1)[0])
+        self._rows = batch_size and self._local_size(batch_size)
+        self.steps = max(cluster.gather(_length(data, self._rows))) or None
+
+    @cached_property
+    def first(self) -> PyTree:
+        if self._rows:
+            return stack(self._hold(self._rows))
+        while not spec_of(batch := self._hold(1)[0]).size:
+            self._held.clear()
+        return batch
+
+    def end_epoch(self) -> Json:
+        super().end_epoch()
+        return self._loader_state()
+
+    def close(self) -> None:
+        super().close()
+        self._loader.close()
+
+    def _loader_state(self) -> Json:
+        state = self._loader.state()
+        return None if state is None else {"loader": state}
+
+    def _hold(self, count: int) -> list[PyTree]:
+        self._held += map(self._copy, itertools.islice(self._iterator, count - len(self._held)))
+        if not self._held:
+            raise self._empty()
+        return self._held
+
+    def _copy(self, item: RawItem) -> PyTree:
+        return jax.tree.map(np.array, self._convert(item))  # a loader may reuse its buffers
+
+    def _open(self, cursor: Cursor) -> tuple[list[PyTree], Data]:
+        """The batch that is held from the first look, if it comes next, and an iterator of what follows it."""
+        first, looked_at, self._iterator = self.first, self._iterator, None
+        if looked_at is not None and cursor.state is not None and "loader" in cursor.state:
+            self._loader.restore(cursor.state["loader"], cursor.epoch)
+            looked_at = None
+        if looked_at is None or (cursor.epoch > 1 and (self.hooks.exist or not self._loader.same_call_each_epoch)):
+            self._opened_at = self._loader_state()
+            return [], self._loader.open(cursor.epoch)
+        return [first] if cursor.state is None else [], looked_at
+
+    def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
+        held, iterator = self._open(cursor)
+        seeks = cursor.state is not None and "loader" not in cursor.state
+        if seeks:
+            iterator.set_state(_decode(cursor.state))
+        batches = itertools.chain(held, self._stacked(iterator) if self._rows else map(self._convert, iterator))
+        skipped = (batch for batch in batches if spec_of(batch).size)
+        collections.deque(itertools.islice(skipped, 0 if seeks else cursor.batches), maxlen=0)
+        for batch in batches:
+            yield batch, self._opened_at if self.replays else _encode(iterator.get_state())
+
+    def _stacked(self, examples: Iterator[RawItem]) -> Iterator[PyTree]:
+        while group := [self._copy(example) for example in itertools.islice(examples, self._rows)]:
+            yield stack(group)
+
+
+def _length(data: Data, rows: int | None) -> int:
+    """The number of batches that a stream announces, or 0."""
+    try:
+        return math.ceil(len(data) / (rows or 1))
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def _encode(state: bytes | Json) -> Json:
+    return {"bytes": base64.b64encode(state).decode()} if isinstance(state, bytes) else {"json": state}
+
+
+def _decode(state: Json) -> bytes | Json:
+    return base64.b64decode(state["bytes"]) if "bytes" in state else state["json"]
