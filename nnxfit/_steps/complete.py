@@ -12,8 +12,9 @@ from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
 from nnxfit._steps.readings import Latest, Reading, as_readings, tracing_a_step
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._anatomy import anatomy, learning_rates
+from nnxfit.optim._anatomy import anatomy
 from nnxfit.optim._constraints import constraint_counts, enforce_constraints
+from nnxfit.optim._rates import learning_rates
 
 # All that the engine knows of a step: it may mutate the objects, and it reports readings.
 Step = Callable[[Any, Any, Clock], dict[str, Reading]]

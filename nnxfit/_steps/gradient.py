@@ -14,7 +14,8 @@ from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._anatomy import anatomy
+from nnxfit.optim._arguments import update_arguments
+from nnxfit.optim._rules import explaining_injection
 
 Objective = Callable[[Any, Any, Clock], Any]
 TrainStep = Callable[[Any, Any, Any, Clock], Any]
@@ -48,17 +49,11 @@ class Differentiable:
     def update(self, grads: Arrays, changes: dict[int, Any], **offered: Any) -> None:
         """Applies the gradients. The optimizer gets those of the `offered` arguments that it needs."""
         offered["grad"] = self.as_state(grads)
-        needed = anatomy(self._optimizer.tx).extra_arguments()
-        if missing := sorted(needed - offered.keys()):
-            advice = (
-                "train_step=natural_gradient_step(loss_fn, hessian_sqrt)"
-                if "fisher_sample" in missing
-                else "a train_step of your own that calls optimizer.update(model, grads, name=...)"
-            )
-            raise ValueError(f"The optimizer needs the arguments {missing}, which this step lacks. Pass {advice}.")
+        arguments = update_arguments(self._optimizer.tx, self.as_state(self.params), offered)
         if changes:
             self._graph.write(self._model, replaced(self.arrays, changes))
-        self._optimizer.update(self._model, offered["grad"], **{name: offered[name] for name in needed})
+        with explaining_injection(self._optimizer.tx):
+            self._optimizer.update(self._model, offered["grad"], **arguments)
 
 
 @dataclass(frozen=True)

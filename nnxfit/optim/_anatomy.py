@@ -1,20 +1,23 @@
 """What an optax transformation is made of.
 
-optax offers no way to ask, and its state holds no learning rate, so this module reads the closures of
-its update functions. Nothing else depends on them. What it does not recognise it treats as unknown, and
-it reports no rate rather than a wrong one.
+optax offers no way to ask, so this module reads the closures of its update functions. The other modules of
+this package reason about the parts that it finds.
 """
 
 import inspect
 import numbers
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import optax
 
-_INNER_STATE_FIELDS = ("inner_state", "inner_opt_state", "base_optimizer_state")
-_KEEP_EARLIER_SCALE = ("scale_by_param_block_rms", "scale_by_param_block_norm")
+Function = Callable[..., object]
+
+CHAINS = ("chain", "named_chain")
+_INNER_STATE_FIELDS = ("inner_state", "inner_opt_state", "base_optimizer_state", "opt_state", "fast_state")
 _MAX_DEPTH = 32
 
 
@@ -22,9 +25,16 @@ _MAX_DEPTH = 32
 class Part:
     name: str  # the function that made it, such as "scale_by_adam"
     known: bool  # whether it is optax's or ours
-    settings: dict[str, Any]
-    required: frozenset[str]  # keyword arguments that its update cannot do without
-    children: dict[Any, "Part"]
+    settings: dict[str, Any]  # what its update function closes over
+    required: frozenset[str]  # keyword arguments that its own update cannot do without
+    accepted: frozenset[str] | None  # the keyword arguments that its update takes, or None for any
+    shielded: bool  # whether optax drops every keyword argument on the way to it
+    held: dict[Hashable, "Part"]  # the transformations in its closure
+    built: dict[Hashable, "Part"] = field(default_factory=dict)  # the one that inject_hyperparams makes at each update
+
+    @property
+    def children(self) -> dict[Hashable, "Part"]:
+        return self.built or self.held
 
     def walk(self) -> Iterator["Part"]:
         yield self
@@ -35,7 +45,9 @@ class Part:
         return {part.name for part in self.walk()}
 
     def extra_arguments(self) -> frozenset[str]:
-        return frozenset().union(*(part.required for part in self.walk()))
+        """The keyword arguments that the caller must pass to `update`."""
+        inner = frozenset().union(*(child.extra_arguments() for child in self.children.values()))
+        return self.required | (inner if self.known or self.accepted is None else inner & self.accepted)
 
     def with_followers(self, after: tuple["Part", ...] = ()) -> Iterator[tuple["Part", tuple["Part", ...]]]:
         """Each innermost part, with the parts that the updates go through after it."""
@@ -43,102 +55,94 @@ class Part:
             yield self, after
         children = list(self.children.values())
         for i, child in enumerate(children):
-            later = children[i + 1 :] if self.name in ("chain", "named_chain") else []
+            later = children[i + 1 :] if self.name in CHAINS else []
             yield from child.with_followers((*later, *after))
 
+    def with_states(self, state: Any) -> Iterator[tuple[Hashable, "Part", Any]]:
+        """Each child whose state can be found within this part's, with its key and that state."""
+        if not self.known:
+            return
+        if self.name in CHAINS:
+            yield from ((key, child, state[key]) for key, child in self.held.items())
+        elif self.name == "partition":
+            yield from ((key, child, state.inner_states[key].inner_state) for key, child in self.held.items())
+        elif self.built:
+            yield "inner", _build(self.settings, state.hyperparams, 0), state.inner_state
+        elif self.name == "flatten":
+            yield "inner", self.held["inner"], state
+        elif fields := [name for name in _INNER_STATE_FIELDS if hasattr(state, name)]:
+            wrapped = [(key, child) for key, child in self.held.items() if key != "adv_optimizer"]  # sam has two
+            if len(wrapped) == len(fields) == 1:
+                yield *wrapped[0], getattr(state, fields[0])
+
     def describe(self) -> list[str]:
-        """The innermost parts and their plain settings, to tell one optimizer from another."""
-        return [
-            f"{part.name}({', '.join(f'{k}={v}' for k, v in part.settings.items() if _is_setting(v))})"
-            for part, _ in self.with_followers()
-            if part.known
-        ]
+        """The innermost parts and their plain settings, to tell one optimizer from another.
+
+        Resume points store this. It leaves out what inject_hyperparams builds, whose settings are state.
+        """
+        if self.held:
+            return [line for child in self.held.values() for line in child.describe()]
+        plain = ", ".join(f"{k}={v}" for k, v in self.settings.items() if isinstance(v, numbers.Number | str))
+        return [f"{self.name}({plain})"] if self.known else []
 
 
-def anatomy(tx: Any) -> Part:
-    return _parse(tx.update, 0)
+def anatomy(tx: optax.GradientTransformation) -> Part:
+    return _parse(tx.init, tx.update, 0)
 
 
-def learning_rates(part: Part, state: Any) -> dict[str, Any]:
-    """The rate of the latest update, under "" or, in a partition, under each group's label."""
-    return _rates(part, state) or {}
-
-
-def _parse(update: Any, depth: int) -> Part:
+def _parse(init: Function | None, update: Function, depth: int, shielded: bool = False) -> Part:
     name = getattr(update, "__qualname__", type(update).__name__).split(".")[0]
     package = str(getattr(update, "__module__", "")).partition(".")[0]
     known = package in ("optax", "nnxfit")
     if package == "nnxfit":
         name = f"nnxfit.{name}"  # optax has an ema of its own
-    if inspect.ismethod(update):
-        held = dict(getattr(update.__self__, "__dict__", {}))
-    else:
-        held = inspect.getclosurevars(update).nonlocals if inspect.isfunction(update) else {}  # type: ignore[assignment]
+    closure = _closure(update)
 
-    inner: dict[Any, Any]
+    inner: dict[Hashable, tuple[Function | None, Function]]
     if name == "with_extra_args_support":
-        return _parse(held["tx"].update, depth)
-    if name == "chain" and "update_fns" in held:
-        inner = dict(enumerate(held["update_fns"]))
-    elif name in ("named_chain", "partition") and "transforms" in held:
-        inner = {label: tx.update for label, tx in dict(held["transforms"]).items()}
+        return _parse(closure["tx"].init, closure["tx"].update, depth, shielded=True)
+    if name == "chain" and "update_fns" in closure:
+        inits = dict(enumerate(_closure(init).get("init_fns", ())))
+        inner = {i: (inits.get(i), fn) for i, fn in enumerate(closure["update_fns"])}
+    elif name in ("named_chain", "partition") and "transforms" in closure:
+        inner = {label: (tx.init, tx.update) for label, tx in dict(closure["transforms"]).items()}
     else:
-        inner = {key: tx.update for key, tx in held.items() if hasattr(tx, "init") and hasattr(tx, "update")}
-    children = {key: _parse(fn, depth + 1) for key, fn in inner.items()} if depth < _MAX_DEPTH else {}
+        inner = {k: (tx.init, tx.update) for k, tx in closure.items() if hasattr(tx, "init") and hasattr(tx, "update")}
+    held = {key: _parse(*pair, depth + 1) for key, pair in inner.items()} if depth < _MAX_DEPTH else {}
 
-    parameters = inspect.signature(update).parameters.values()
-    required = frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is p.empty)
-    return Part(name, known, dict(sorted(held.items())), required, children)
+    required = _required(update)
+    built: dict[Hashable, Part] = {}
+    if known and name == "inject_hyperparams" and "numeric_hps" in _closure(init):
+        # The values that it starts from, as the arrays that optax hands to the factory.
+        closure["numeric_hps"], schedules = _closure(init)["numeric_hps"], closure["sched_hps"]
+        first = closure["numeric_hps"] | {key: schedule(schedule.init()) for key, schedule in schedules.items()}
+        built["inner"] = _build(closure, {key: jnp.asarray(value) for key, value in first.items()}, depth + 1)
+        required = required.union(*(_required(schedule.update) for schedule in schedules.values()))
+    elif known and closure.get("forward_extra_args"):
+        required |= _required(closure["should_transform_fn"])
+    # These two give the argument a default of None, and raise if it is left so.
+    elif name == "hutchinson_estimator_diag_hessian":
+        required |= {"obj_fn"}
+    elif name == "sam" and getattr(update, "__name__", "") == "opaque_update_fn":
+        required |= {"grad_fn"}
 
-
-def _rates(part: Part, state: Any) -> dict[str, Any] | None:
-    """Rates by label; empty if the part sets none; None if it may change the rate in an unknown way."""
-    if not part.known:
-        return None
-    if part.name == "scale":
-        size = part.settings.get("step_size")
-        return {"": abs(size)} if size is not None and jnp.ndim(size) == 0 else None
-    if part.name == "scale_by_schedule" and "step_size_fn" in part.settings:
-        return {"": abs(part.settings["step_size_fn"](jnp.maximum(state.count - 1, 0)))}
-    if part.name == "reduce_on_plateau":
-        return {"": state.scale}
-    if hasattr(state, "hyperparams"):
-        return {"": state.hyperparams["learning_rate"]} if "learning_rate" in state.hyperparams else None
-    if part.name in ("chain", "named_chain"):
-        return _chained_rates(part, state)
-    if part.name == "partition":
-        groups = {k: _rates(child, state.inner_states[k].inner_state) for k, child in part.children.items()}
-        found = {str(label): rates[""] for label, rates in groups.items() if rates and "" in rates}
-        return {"": next(iter(found.values()))} if len(found) == 1 and None not in groups.values() else found
-    if not part.children:
-        return {}
-    fields = [field for field in _INNER_STATE_FIELDS if hasattr(state, field)]
-    if len(part.children) == len(fields) == 1:
-        return _rates(next(iter(part.children.values())), getattr(state, fields[0]))
-    return None
+    parameters = inspect.signature(update).parameters
+    accepted = None if any(p.kind == p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
+    return Part(name, known, dict(sorted(closure.items())), required, accepted, shielded, held, built)
 
 
-def _chained_rates(chain: Part, state: Any) -> dict[str, Any] | None:
-    product: dict[str, Any] | None = {}
-    for key, child in chain.children.items():
-        rates = _rates(child, state[key])
-        if rates == {} and any(_normalises(name) for name in child.names()):
-            product = {}
-        elif rates and len(rates) == 1 and any(_normalises(name) for name in child.names()):
-            product = rates
-        elif rates is None or product is None:
-            product = None
-        elif rates and product:
-            product = {a or b: x * y for a, x in product.items() for b, y in rates.items() if a == b or not a or not b}
-        else:
-            product = rates or product
-    return product
+def _build(injection: Mapping[str, Any], hyperparams: Mapping[str, jax.Array], depth: int) -> Part:
+    """What inject_hyperparams makes from these values."""
+    tx = optax.with_extra_args_support(injection["inner_factory"](**injection["other_hps"], **hyperparams))
+    return _parse(tx.init, tx.update, depth)
 
 
-def _normalises(name: str) -> bool:
-    """Whether a part, like Adam's, gives updates whose size does not follow that of its input."""
-    return name.startswith("scale_by_") and name not in ("scale_by_schedule", *_KEEP_EARLIER_SCALE)
+def _closure(function: Function | None) -> dict[str, Any]:
+    if inspect.ismethod(function):
+        return dict(getattr(function.__self__, "__dict__", {}))
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
 
 
-def _is_setting(value: Any) -> bool:
-    return isinstance(value, numbers.Number | str)
+def _required(function: Function) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is p.empty)

@@ -1,12 +1,19 @@
 """Mistakes in an optimizer that would otherwise show late, or never."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
 from nnxfit.optim._anatomy import anatomy
+
+# These go on to change the updates that the optimizer inside them gives.
+_REWORKING = ("schedule_free", "mechanize", "sam", "lookahead", "scale_by_galore")
 
 
 def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
@@ -15,10 +22,12 @@ def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
     if not jax.tree.leaves(params):
         return f"The optimizer's filter wrt={optimizer.wrt!r} matches nothing in the model, so nothing would train."
     advice = "Build it for this one: nnx.Optimizer(model, tx, wrt=nnx.Param)."
-    try:
-        needed = {path: leaf.shape for path, leaf in by_path(jax.eval_shape(optimizer.tx.init, params)).items()}
-    except ValueError as error:
-        return f"The optimizer was built for another model ({error}). {advice}"
+    with explaining_injection(optimizer.tx):
+        try:
+            fresh = jax.eval_shape(optimizer.tx.init, params)
+        except ValueError as error:
+            return f"The optimizer was built for another model ({error}). {advice}"
+    needed = {path: leaf.shape for path, leaf in by_path(fresh).items()}
     held = {path: leaf.shape for path, leaf in by_path(optimizer.opt_state).items()}
     differences = [
         f"{name_of(path)} is {held.get(path, 'absent')} there and {needed.get(path, 'absent')} here"
@@ -44,6 +53,13 @@ def check_order(tx: optax.GradientTransformation) -> None:
                 f"constrain must come after the optimizer in its chain, and {some(wrong)} comes after it. "
                 "Write optax.chain(optimizer, constrain(...))."
             )
+    for part in whole.walk():
+        if part.name in _REWORKING and (ours := sorted(part.names() & {"nnxfit.ema", "nnxfit.constrain"})):
+            name = ours[0].removeprefix("nnxfit.")
+            raise ValueError(
+                f"{name} must see the final updates, and {part.name}, which is around it, changes them afterwards. "
+                f"Write optax.chain({part.name}(...), {name}(...))."
+            )
     accumulated = [part for part in whole.walk() if part.name == "MultiSteps"]
     inside = {id(each) for part in accumulated for each in part.walk()}
     for part in whole.walk() if accumulated else ():
@@ -57,3 +73,28 @@ def check_order(tx: optax.GradientTransformation) -> None:
                 "precondition does not work with optax.MultiSteps: the Fisher would be sampled from a part "
                 "of each batch. Use a larger batch."
             )
+
+
+@contextmanager
+def explaining_injection(tx: optax.GradientTransformation) -> Iterator[None]:
+    """Names the cause where tracing fails because inject_hyperparams made an array of a size or a function."""
+    injections = [part.settings for part in anatomy(tx).walk() if part.built]
+    try:
+        yield
+    except TypeError as error:
+        for injection in injections:
+            if isinstance(error, jax.errors.JAXTypeError) or "concrete values" in str(error):
+                given = injection["numeric_hps"]
+                suspects = [k for k, v in given.items() if isinstance(v, int | np.integer)] or list(given)
+            elif "Tracer' object is not callable" in str(error):
+                suspects = list(injection["sched_hps"])
+            else:
+                raise
+            if static := tuple(name for name in suspects if name != "learning_rate"):
+                factory = getattr(injection["inner_factory"], "__name__", "factory")
+                raise ValueError(
+                    f"inject_hyperparams turns the arguments of {factory} into arrays, and under jit {factory} needs "
+                    f"some of {static} as they were given. Write "
+                    f"optax.inject_hyperparams({factory}, static_args={static})."
+                ) from error
+        raise

@@ -8,6 +8,8 @@ from flax import nnx
 from helpers import bare_fit
 
 from nnxfit import Callback, gradient_step, lr_schedule
+from nnxfit.optim._anatomy import anatomy
+from nnxfit.optim._rates import learning_rates
 
 SCHEDULE = lr_schedule(0.1, steps_per_epoch=1, epochs=6, warmup=2)
 
@@ -39,6 +41,10 @@ def by_name(**transforms):
     return optax.partition(transforms, lambda params: nnx.map_state(lambda path, _: path[0], nnx.as_pure(params)))
 
 
+def only(name):
+    return lambda params: nnx.map_state(lambda path, _: path[0] == name, nnx.as_pure(params))
+
+
 @pytest.mark.parametrize(
     "tx",
     [
@@ -55,6 +61,9 @@ def by_name(**transforms):
         optax.inject_hyperparams(optax.sgd)(SCHEDULE),
         by_name(a=optax.sgd(SCHEDULE), b=optax.set_to_zero()),
         by_name(a=optax.sgd(SCHEDULE), b=optax.sgd(5.0)),
+        optax.inject_hyperparams(lambda eta: optax.chain(optax.sgd(eta), optax.scale(0.1)))(SCHEDULE),
+        optax.chain(optax.scale(7), by_name(a=optax.adam(SCHEDULE), b=optax.sgd(5.0))),
+        optax.chain(optax.sgd(SCHEDULE), optax.masked(optax.set_to_zero(), only("b"))),
     ],
 )
 def test_the_logged_rate_is_the_one_that_was_applied(tx):
@@ -69,3 +78,22 @@ def test_no_rate_is_logged_where_a_part_is_unknown():
         lambda params: (), lambda updates, state, params: (optax.tree.scale(0.1, updates), state)
     )
     assert "train/learning_rate" not in observe(optax.chain(own, optax.scale(-1)))[0][0]
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (optax.rprop(0.1), {}),
+        (optax.chain(optax.contrib.prodigy(), optax.scale(0.5)), {}),
+        (optax.inject_hyperparams(optax.contrib.dog)(1.0), {}),
+        (optax.chain(optax.sgd(0.1), optax.stateless(lambda updates, _: optax.tree.scale(2, updates))), {}),
+        (optax.chain(optax.sgd(0.1), optax.masked(optax.scale(0.5), only("a"))), {}),
+        (optax.chain(optax.masked(optax.sgd(0.1), only("a")), optax.masked(optax.sgd(0.2), only("b"))), {}),
+        (optax.chain(by_name(a=optax.scale(0.5), b=optax.identity()), optax.sgd(0.1)), {"a": 0.05, "b": 0.1}),
+        (by_name(a=optax.rprop(0.1), b=optax.sgd(0.2)), {"b": 0.2}),
+        (optax.inject_hyperparams(optax.contrib.muon)(0.1), {"": 0.1}),
+    ],
+)
+def test_a_rate_is_given_only_for_the_parameters_that_it_holds_for(tx, expected):
+    state = tx.init(nnx.State({"a": np.ones(1, "f4"), "b": np.ones(1, "f4")}))
+    assert learning_rates(anatomy(tx), state) == pytest.approx(expected)
