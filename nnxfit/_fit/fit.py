@@ -30,6 +30,8 @@ from nnxfit._report.console import Console
 from nnxfit._report.hparams import plain
 from nnxfit._report.jsonl import JsonFiles
 from nnxfit._report.tensorboard import TensorBoard
+from nnxfit._steps.complete import named_optimizers
+from nnxfit.optim._spent import warn_if_spent
 
 
 def fit(
@@ -134,6 +136,8 @@ def fit(
         if run.status == "running":
             # Most mistakes show here, while no folder has been made and no step taken.
             agenda.prepare()
+            if run.step == 0:
+                warn_if_spent(named_optimizers(job.optimizer))
         folders.open(agenda.keep_best)
 
         if cluster.leads() and run.log_dir:
