@@ -2,13 +2,18 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from nnxfit._base.files import PathLike
 from nnxfit.data._convert import to_numpy
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
 
 # Reading a TFDS example takes about 90 microseconds, so sets up to this size are decoded once.
 MAX_CACHED_BYTES = 2**30
@@ -26,7 +31,8 @@ def load(
     Args:
         name: the set's name in TFDS, such as "mnist".
         split: a split, such as "train[:10%]", or a tuple of them.
-        data_dir: where TFDS keeps its data.
+        data_dir: where TFDS keeps its data. None means `TFDS_DATA_DIR`, or else `~/tensorflow_datasets`. A set that
+            is not prepared there is prepared in its subfolder `nnxfit`.
         download: whether to fetch and prepare a set that is not there yet.
 
     Returns:
@@ -39,12 +45,7 @@ def load(
         raise ImportError("nnxfit.data.load needs TFDS: install nnxfit with its extra `tfds`.") from error
 
     try:
-        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
-        if not builder.is_prepared():
-            if not download:
-                raise FileNotFoundError(f"{name} is not prepared in {builder.data_dir}. Pass download=True.")
-            config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(file_format="array_record", download_config=config)
+        builder = _prepared(tfds, name, data_dir, download)
         parts = [_read(tfds, builder, each) for each in ([split] if isinstance(split, str) else split)]
     except ModuleNotFoundError as error:
         if "tensorflow" not in str(error).lower():
@@ -55,7 +56,25 @@ def load(
     return parts[0] if isinstance(split, str) else tuple(parts)
 
 
-def _read(tfds: Any, builder: Any, split: str) -> Any:
+def _prepared(tfds: ModuleType, name: str, data_dir: PathLike | None, download: bool) -> "DatasetBuilder":
+    """The set as the user has prepared it, or else our own copy."""
+    # Where the set's builder is not imported, TFDS knows it only by its files, and those may be in our folder alone.
+    with suppress(tfds.core.registered.DatasetNotFoundError):
+        if (theirs := tfds.builder(name, data_dir=data_dir, try_gcs=False)).is_prepared():
+            return theirs
+    # TFDS keeps a set in one format, and tfds.load and tfds.data_source each fail on the other's. So the set's
+    # place in the user's folder stays free, and only the downloads are shared.
+    root = tfds.core.Path(data_dir or tfds.core.constants.DATA_DIR).expanduser()
+    ours = tfds.builder(name, data_dir=root / "nnxfit", try_gcs=False)
+    if not ours.is_prepared():
+        if not download:
+            raise FileNotFoundError(f"{name} is not prepared in {root}. Pass download=True.")
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        ours.download_and_prepare(download_dir=root / "downloads", file_format="array_record", download_config=config)
+    return ours
+
+
+def _read(tfds: ModuleType, builder: "DatasetBuilder", split: str) -> Any:
     # A cache that tfds.load made holds TFRecord files, which only tf.data reads.
     if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
         examples = builder.as_data_source(split=split)
