@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import re
 import zlib
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import IO
 import numpy as np
 
 from nnxfit._base.files import DamagedError, PathLike, local_path
+from nnxfit._base.text import some
 
 MAX_DIMENSIONS = 8
 MAX_BYTES = 16 * 2**30
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _SPLITS = {"train": "train", "test": "t10k|test"}
+_ROLES = [(split, kind) for split in _SPLITS for kind in ("images", "labels")]
 _CHUNK_BYTES = 2**22
 
 Split = dict[str, np.ndarray]
@@ -24,7 +27,8 @@ Split = dict[str, np.ndarray]
 def read_idx(folder: PathLike) -> tuple[Split, Split]:
     """Reads a folder such as MNIST's: `train-images-idx3-ubyte`, `t10k-labels-idx1-ubyte` and so on.
 
-    Files may be gzipped. Each may hold up to 16 GiB in up to 8 dimensions.
+    The files may also lie one or two folders down, as in torchvision's `MNIST/raw`, or each in a folder of its own
+    name, as on Kaggle. They may be gzipped. Each may hold up to 16 GiB in up to 8 dimensions.
 
     Returns:
         The training and test sets, each `{"image": ..., "label": ...}`. Grey images get a channel axis,
@@ -33,29 +37,76 @@ def read_idx(folder: PathLike) -> tuple[Split, Split]:
     path = local_path("folder", folder)
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder. Give the folder that holds the four IDX files.")
-    return _read_split(path, "train"), _read_split(path, "test")
+    files = _find(path)
+    return _read_split(*files[:2]), _read_split(*files[2:])
 
 
-def _read_split(folder: Path, split: str) -> Split:
-    images, labels = (_read_file(_find(folder, split, kind)) for kind in ("images", "labels"))
+def _read_split(image_file: Path, label_file: Path) -> Split:
+    images, labels = _read_file(image_file), _read_file(label_file)
+    if images.ndim < labels.ndim and (images.ndim == 1 or labels.ndim == 3):
+        raise DamagedError(
+            f"The images and labels are swapped: {image_file} holds an array of shape {images.shape}, and "
+            f"{label_file} one of shape {labels.shape}. Exchange the two files' names."
+        )
     if len(images) != len(labels):
         raise DamagedError(
-            f"The {split} files in {folder} do not belong together: they hold {len(images)} images and "
+            f"{image_file} and {label_file} do not belong together: they hold {len(images)} images and "
             f"{len(labels)} labels."
         )
     return {"image": images[..., None] if images.ndim == 3 else images, "label": labels}
 
 
-def _find(folder: Path, split: str, kind: str) -> Path:
-    pattern = re.compile(rf"((?!\.).*[-_])?({_SPLITS[split]})[-_]{kind}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
-    found = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name) and path.is_file())
-    if not found:
+def _find(folder: Path) -> list[Path]:
+    """The training images and labels, then the test images and labels, all from one place."""
+    found = {folder: _files_in(folder)}
+    # If the folder has only some of the files, a set further down would be another one than the user meant.
+    if not any(found[folder]):
+        below = _subfolders(folder)
+        below += [inner for place in below for inner in _subfolders(place)]  # torchvision has <root>/MNIST/raw
+        found |= {place: _files_in(place) for place in below}
+
+    whole = {place: [_only(paths) for paths in roles] for place, roles in found.items() if all(roles)}
+    if not whole:
+        place = max(found, key=lambda place: sum(map(bool, found[place])))
+        split, kind = next(role for role, paths in zip(_ROLES, found[place], strict=True) if not paths)
         example = f"{_SPLITS[split].split('|')[0]}-{kind}-idx{3 if kind == 'images' else 1}-ubyte"
-        raise FileNotFoundError(f"{folder} has no {split} {kind}: expected a file like {example}[.gz].")
-    if len({path.name.removesuffix(".gz") for path in found}) > 1:
-        names = ", ".join(path.name for path in found)
-        raise ValueError(f"{folder} has several sets of {split} {kind} ({names}). Keep one set a folder.")
-    return found[0]
+        raise FileNotFoundError(f"{place} has no {split} {kind}: expected a file like {example}[.gz].")
+    first, *others = whole.values()
+    if not all(_are_copies(a, b) for other in others for a, b in zip(first, other, strict=True)):
+        names = some((str(place.relative_to(folder)) for place in whole), 8)
+        raise ValueError(f"{folder} has several sets of IDX files, in {names}. Give the folder of one.")
+    return first
+
+
+def _files_in(place: Path) -> list[list[Path]]:
+    """The candidates for each role: the folder's own files, or else those that lie in a folder named for the role."""
+    entries, found = _entries(place), []
+    for split, kind in _ROLES:
+        pattern = re.compile(rf"(.*[-_])?({_SPLITS[split]})[-_]{kind}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
+        named = [path for path in entries if pattern.fullmatch(path.name)]
+        inner = (path for each in named if each.is_dir() for path in _entries(each) if pattern.fullmatch(path.name))
+        found.append([path for path in named if path.is_file()] or [path for path in inner if path.is_file()])
+    return found
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir() and os.access(path, os.R_OK | os.X_OK)]
+
+
+def _only(paths: list[Path]) -> Path:
+    first, *others = paths
+    if not all(path == first.with_name(f"{first.name}.gz") or _are_copies(first, path) for path in others):
+        names = ", ".join(path.name for path in paths)
+        raise ValueError(f"{first.parent} has several sets ({names}). Keep one set a folder.")
+    return first
+
+
+def _are_copies(one: Path, other: Path) -> bool:
+    return np.array_equal(_read_file(one), _read_file(other))
 
 
 def _read_file(path: Path) -> np.ndarray:
