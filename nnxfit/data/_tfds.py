@@ -60,7 +60,8 @@ def _prepared(tfds: ModuleType, name: str, data_dir: PathLike | None, download: 
     """The set as the user has prepared it, or else our own copy."""
     # Where the set's builder is not imported, TFDS knows it only by its files, and those may be in our folder alone.
     with suppress(tfds.core.registered.DatasetNotFoundError):
-        if (theirs := tfds.builder(name, data_dir=data_dir, try_gcs=False)).is_prepared():
+        theirs = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+        if theirs.data_path.exists() and theirs.is_prepared():  # alone, is_prepared logs a warning if it is absent
             return theirs
     # TFDS keeps a set in one format, and tfds.load and tfds.data_source each fail on the other's. So the set's
     # place in the user's folder stays free, and only the downloads are shared.
