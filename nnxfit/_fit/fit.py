@@ -137,7 +137,7 @@ def fit(
             # Most mistakes show here, while no folder has been made and no step taken.
             agenda.prepare()
             if run.step == 0:
-                warn_if_spent(named_optimizers(job.optimizer))
+                warn_if_spent(named_optimizers(plan.optimizer))
         folders.open(agenda.keep_best)
 
         if cluster.leads() and run.log_dir:

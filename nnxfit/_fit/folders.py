@@ -6,9 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from nnxfit._base import cluster, devices, files
+from nnxfit._base.graph import Graph, by_path
 from nnxfit._base.graph import Path as ArrayPath
-from nnxfit._base.graph import by_path
 from nnxfit._callbacks.best import KeepBest
 from nnxfit._callbacks.checkpoint import RESUME_POINTS_KEPT
 from nnxfit._checkpoint import format, runs
@@ -17,9 +19,13 @@ from nnxfit._loop.loop import Loop
 from nnxfit._loop.signals import Interrupted
 
 
-def stored_path(path: ArrayPath) -> ArrayPath:
-    """Where an array of the engine's `(model, optimizer)` lies in a resume point."""
-    return (("model", "optimizer")[int(path[0])], *path[1:])
+def stored_paths(graph: Graph) -> list[ArrayPath]:
+    """Where each array of the engine's `(model, optimizer)` lies in a resume point."""
+    intermediates = set(graph.select(nnx.Intermediate))
+    return [
+        ("intermediates" if i in intermediates else ("model", "optimizer")[int(path[0])], *path[1:])
+        for i, path in enumerate(graph.paths)
+    ]
 
 
 class Folders:
@@ -59,7 +65,7 @@ class Folders:
 
     def save_point(self, kind: str, keep: int) -> None:
         graph, state, totals, host = self._loop.snapshot()
-        arrays = dict(zip(map(stored_path, graph.paths), state, strict=True))
+        arrays = dict(zip(stored_paths(graph), state, strict=True))
         arrays |= {("totals", *path): array for path, array in by_path(totals).items()}
         arrays = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
         self._loop.refuse_nan(graph, list(arrays.values()))

@@ -16,7 +16,7 @@ from nnxfit._callbacks.best import Best, KeepBest
 from nnxfit._checkpoint import format, runs
 from nnxfit._checkpoint.model import differences, fill, type_of
 from nnxfit._engine.ledger import Totals
-from nnxfit._fit.folders import Folders, stored_path
+from nnxfit._fit.folders import Folders, stored_paths
 from nnxfit._fit.plan import Plan
 from nnxfit._fit.reopen import load_run
 from nnxfit._loop.loop import Loop, is_over
@@ -141,20 +141,22 @@ def _refuse(folder: Path, found: list[str]) -> None:
 
 def _restore_arrays(loop: Loop, checkpoint: format.Checkpoint, changes: list[str]) -> None:
     engine = loop.engine
-    paths = [stored_path(path) for path in engine.graph.paths]
-    saved = {path: kind for path, kind in checkpoint.types.items() if path[0] != "totals"}
+    paths = stored_paths(engine.graph)
     ours = dict(zip(paths, map(type_of, engine.state), strict=True))
-    # What a model holds as intermediates depends on how it was last called, so they need not fit.
-    intermediates = {paths[i] for i in engine.graph.select(nnx.Intermediate)}
-    unfit = {path for path in intermediates if path not in saved or saved[path][0] != ours[path][0]}
-    saved, ours = ({path: kind for path, kind in types.items() if path not in unfit} for types in (saved, ours))
-    _refuse(
-        checkpoint.folder.parent, changes + differences(saved, ours, {paths[i] for i in engine.graph.select(nnx.Param)})
+    # Which intermediates a model holds depends on how it was last called, so they need not fit.
+    saved, needed = (
+        {path: kind for path, kind in types.items() if path[0] in ("model", "optimizer")}
+        for types in (checkpoint.types, ours)
     )
+    exact = {paths[i] for i in engine.graph.select(nnx.Param)}
+    _refuse(checkpoint.folder.parent, changes + differences(saved, needed, exact))
 
     shardings = [array.sharding for array in engine.state]
     wanted = {path: None if s.is_fully_replicated else s for path, s in zip(paths, shardings, strict=True)}
-    arrays = checkpoint.read({path: wanted.get(path) for path in checkpoint.types if path not in unfit})
+    fitting = [
+        p for p, (shape, _) in checkpoint.types.items() if p[0] == "totals" or (p in ours and ours[p][0] == shape)
+    ]
+    arrays = checkpoint.read({path: wanted.get(path) for path in fitting})
     engine.adopt([arrays.get(path, own) for path, own in zip(paths, engine.state, strict=True)], shardings)
     totals = {path[1:]: arrays[path] for path in checkpoint.types if path[0] == "totals"}
     if totals:

@@ -25,9 +25,12 @@ def compile_apart(fn: Callable[..., PyTree], *types: PyTree) -> tuple[Callable[.
     with jax.set_mesh(None), jax.disable_jit(False):
         try:
             closed, results = jax.make_jaxpr(fn, return_shape=True)(*types)
-            function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays))
+
+            def nnxfit_probe(*arrays: jax.Array) -> list[jax.Array]:
+                return jaxprs.call(closed, *arrays)
+
             key = ("probe", jaxprs.fingerprint(closed))
-            executable = programs.compiled(key, lambda: function.lower(*jax.tree.leaves(types))).result()
+            executable = programs.compiled(key, lambda: jax.jit(nnxfit_probe).lower(*jax.tree.leaves(types))).result()
         except Exception:  # a real mistake in the user's code is raised when the step itself is traced
             return None
 

@@ -115,6 +115,10 @@ class CallReader(Reader):
         )
         return True
 
+    def prefers_examples(self, item: RawItem) -> bool:
+        fields = Fields(dict.fromkeys(self.call.inputs[:1], ()))
+        return self._merit(fields, item, to_numpy, False) < 2 == self._merit(fields, item, to_numpy, True)
+
     def _fields(self, item: RawItem, convert: Callable[[RawItem], PyTree], *, is_example: bool) -> Fields:
         structure = (is_example, *_outline(item))
         if (fields := self._known.get(structure)) is None:
@@ -232,7 +236,8 @@ class CallReader(Reader):
         unused = list(fields.unused(item))
         if not self.needs_labels:
             unused = [place for place in unused if str(place[0]).lower() not in LABEL_NAMES | _WEIGHT_NAMES]
-            if (1,) in unused and not any(name in self.call.none_by_default for name in self.call.inputs[1:2]):
+            may_be_an_input = len(fields.inputs) == 1 and set(self.call.inputs[1:2]) & set(self.call.none_by_default)
+            if (1,) in unused and not may_be_an_input:
                 unused.remove((1,))  # the labels
         for name in map(source_of, unused):
             if name not in self.ignored:

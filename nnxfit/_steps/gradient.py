@@ -14,7 +14,7 @@ from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._arguments import update_arguments
+from nnxfit.optim._arguments import ascent, update_arguments
 from nnxfit.optim._rules import explaining_injection
 
 Objective = Callable[[Any, Any, Clock], Any]
@@ -74,8 +74,7 @@ class GradientStep:
 
         def whole(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> microbatch.Outcome:
             (loss, rest), grads = jax.value_and_grad(forward, has_aux=True)(params, arrays, batch, clock)
-            # JAX's gradient for a complex weight is the conjugate of the direction of steepest ascent.
-            return microbatch.Outcome(loss, [g.conj() if jnp.iscomplexobj(g) else g for g in grads], *rest)
+            return microbatch.Outcome(loss, ascent(grads), *rest)
 
         differentiate: Any = whole
         if self.microbatches > 1:

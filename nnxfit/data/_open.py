@@ -6,7 +6,7 @@ import numpy as np
 from nnxfit._base import checks
 from nnxfit._base.types import Data
 from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_indexable, is_whole_set, may_be_whole_set
-from nnxfit.data._convert import NotConverted, is_array, is_column, to_numpy
+from nnxfit.data._convert import NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
 from nnxfit.data._reader import Reader
@@ -56,23 +56,32 @@ def open_source(
 
 def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -> Data:
     """A list that stands for a tuple or an array as that, and a tuple of one batch as a list."""
+    if isinstance(data, tuple):
+        return list(data) if reader.needs_labels and len(data) == 1 and not is_array(data[0]) else data
+    if not isinstance(data, list):
+        return data
+    if len(data) == 2 and all(map(is_column, data)) and _are_inputs_and_labels(data, reader):
+        return tuple(data)
     if reader.needs_labels:
-        if isinstance(data, list) and len(data) == 2 and all(map(is_column, data)) and not _are_two_examples(data):
-            return tuple(data)
-        return list(data) if isinstance(data, tuple) and len(data) == 1 and not is_array(data[0]) else data
-    if isinstance(data, list) and is_column(data) and not is_array(data[0]):
-        array = to_numpy(data)
-        if isinstance(array, np.ndarray):
-            if array.ndim > 2 and not batch_size and not hasattr(data[0], "getbands"):
-                reader.warn_once(
-                    f"{name} is read as one array of shape {array.shape}. If its items are batches, make each an array."
-                )
-            return array
+        return data
+    if is_array(data[0]):
+        return (
+            stack_rows(data) if not batch_size and is_list_of_rows(data) and reader.prefers_examples(data[0]) else data
+        )
+    if (is_column(data) or is_list_of_rows(data)) and isinstance(array := to_numpy(data), np.ndarray):
+        if array.ndim > 2 and not batch_size and isinstance(data[0], list):
+            reader.warn_once(
+                f"{name} is read as one array of shape {array.shape}. If its items are batches, make each an array."
+            )
+        return array
     return data
 
 
-def _are_two_examples(pair: list[Data]) -> bool:
-    return all(isinstance(item, list) and len(item) == 2 for item in pair)
+def _are_inputs_and_labels(pair: list[Data], reader: Reader) -> bool:
+    """Otherwise they are two examples `[x, y]`, or two batches without labels, which have one rank."""
+    if reader.needs_labels:
+        return not all(isinstance(item, list) and len(item) == 2 for item in pair)
+    return len({getattr(to_numpy(item), "ndim", None) for item in pair}) > 1
 
 
 def _rows_are_examples(data: Data, name: str, reader: Reader) -> bool:

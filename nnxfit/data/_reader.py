@@ -41,6 +41,10 @@ class Reader:
         self.warn_of_two_batches()
         return False
 
+    def prefers_examples(self, item: RawItem) -> bool:
+        """Whether a list of arrays like this one holds examples. If not, it holds batches."""
+        return False
+
     def warn_of_two_batches(self) -> None:
         self.warn_once(
             "A tuple of two like items is read as two batches. If it is the whole set's (inputs, labels), pass "

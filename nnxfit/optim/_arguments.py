@@ -34,7 +34,7 @@ def update_arguments(
     available = dict(offered)
     if callable(value_fn := offered.get("value_fn")):
         loss = _of_any_group(value_fn, params)
-        available |= {"value_fn": loss, "obj_fn": loss, "grad_fn": lambda params, _: jax.grad(loss)(params)}
+        available |= {"value_fn": loss, "obj_fn": loss, "grad_fn": lambda at, _: ascent(jax.grad(loss)(at))}
     needed = whole.extra_arguments()
     if missing := sorted(needed - available.keys()):
         advice = "train_step=natural_gradient_step(loss_fn, hessian_sqrt)" if "fisher_sample" in missing else _OWN_STEP
@@ -44,6 +44,11 @@ def update_arguments(
         )
     _check_delivery(whole, needed, params)
     return {name: available[name] for name in needed}
+
+
+def ascent(grads: optax.Updates) -> optax.Updates:
+    """The direction of steepest ascent. For a complex weight, that is the conjugate of JAX's gradient."""
+    return jax.tree.map(lambda grad: grad.conj() if jax.numpy.iscomplexobj(grad) else grad, grads)
 
 
 def _of_any_group(value_fn: Callable[[optax.Params], jax.Array], params: optax.Params) -> Callable[..., jax.Array]:

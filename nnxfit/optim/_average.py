@@ -9,7 +9,8 @@ import optax
 from flax import nnx
 
 from nnxfit._base import checks
-from nnxfit._base.graph import by_path, without_intermediates
+from nnxfit._base.graph import by_path, without_sown
+from nnxfit._base.modes import set_mode
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 M = TypeVar("M", bound=nnx.Module)
@@ -60,9 +61,9 @@ def averaged(model: M, optimizer: nnx.Optimizer) -> M:
         raise ValueError(
             "averaged needs an nnx.Optimizer that keeps an average. End its chain with nnxfit.optim.ema()."
         )
-    model = without_intermediates(model)
+    model = without_sown(model)
     swap_in_average(model, optimizer)
-    model.eval()
+    set_mode(model, training=False)
     return model
 
 
