@@ -5,6 +5,8 @@ import jax
 import pytest
 
 os.environ.setdefault("NO_GCE_CHECK", "true")  # or TFDS asks Google's metadata server where it runs
+os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

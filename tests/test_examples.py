@@ -34,6 +34,16 @@ def test_conv_recipe():
     assert last_run().best.value > 0.8
 
 
+def test_a_cnn_that_takes_rngs_at_the_call_reaches_90_percent():
+    reloaded = float(re.search(r"reloaded accuracy (\S+)", example("flax_cnn", "--epochs 2", 60_000))[1])
+    assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= 0.9
+
+
+def test_a_transformer_on_padded_text_beats_the_most_common_label():
+    baseline = float(re.search(r"no spaces at all (\S+)", example("text_transformer", "--epochs 1"))[1])
+    assert last_run().best.value > max(baseline + 0.05, 0.9)
+
+
 def test_steps():
     example("mnist_steps", "--eval-steps 20", 1024)
     run = last_run()

@@ -82,7 +82,8 @@ def test_nothing_to_load():
         with pytest.raises(FileNotFoundError, match="No checkpoint"):
             load_ckpt(model, path)
         assert load_ckpt(model, path, missing_ok=True) is model
-    assert load_ckpt(model, None) is model and not model.dropout.deterministic
+    with pytest.warns(UserWarning, match="loads nothing"):
+        assert load_ckpt(model, None) is model and not model.dropout.deterministic
 
 
 @pytest.mark.parametrize(

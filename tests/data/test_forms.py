@@ -16,6 +16,8 @@ import nnxfit
 from nnxfit import Period
 from nnxfit.data import Batches
 
+pytestmark = pytest.mark.filterwarnings("ignore:The field .* is ignored")
+
 X, Y = DATA = blobs(50)
 BATCHES, IDS = in_batches(DATA), np.array([f"id{i}" for i in range(50)])
 EXAMPLES = [{"image": x, "label": int(y), "id": name} for x, y, name in zip(X, Y, IDS, strict=True)]

@@ -171,8 +171,9 @@ def test_a_run_traces_each_shape_once_whatever_its_epochs_and_periods():
             batch_size=16,
             callbacks=[Callback(lambda r: r.model, every=p) for p in periods],
         )
-    assert sorted(traced) == [2, 5, 16, 16]
-    assert compiled == ["jit(nnxfit_steps)"] * 4
+    # Working out the job takes one look at the model's output shapes, and one small program that tries the loss.
+    assert traced[0] == 16 and sorted(traced[1:]) == [2, 5, 16, 16]
+    assert compiled in (["jit(nnxfit_steps)"] * 4, ["jit(nnxfit_probe)"] + ["jit(nnxfit_steps)"] * 4)
 
 
 def test_regression_keeps_the_lowest_loss_and_reports_no_accuracy():
