@@ -25,7 +25,9 @@ def set_mode(model: nnx.Module, *, training: bool) -> None:
             parameters = inspect.signature(set_view).parameters
             takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
             names = [name for name in FLAGS if name in parameters or (takes_any and name in _FLAX_FLAGS)]
-            set_view(**{name: FLAGS[name] == training for name in names})
+            needed = {n for n, p in parameters.items() if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD}
+            if names and needed <= set(names):
+                set_view(**{name: FLAGS[name] == training for name in names})
 
 
 def set_eval_mode_for_now(model: nnx.Module) -> Callable[[], None]:

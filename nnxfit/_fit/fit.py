@@ -117,6 +117,7 @@ def fit(
     plan = make_plan(
         model, train_ds, evaluations, optimizer, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step,
         batch_size=batch_size, until=until, seed=seed, layout=layout,
+        ranked_by=[getattr(each, "metric", None) for each in (best, *callbacks)],
     )  # fmt: skip
     source, step, check = plan.training
     engine = Engine(

@@ -65,8 +65,11 @@ def make_plan(
     until: Period,
     seed: int,
     layout: Layout,
+    ranked_by: list[str | None],
 ) -> Plan:
-    planner = Planner(model, layout, batch_size)
+    """`ranked_by` has the metrics that the user has named for the best model and for early stopping."""
+    wants_accuracy = any(name and name.rpartition("/")[2] == "accuracy" for name in ranked_by)
+    planner = Planner(model, layout, batch_size, wants_accuracy=wants_accuracy)
     is_supervised = train_step is None or isinstance(train_step, NaturalStep)
     source = planner.open(train_ds, "train_ds", labelled=is_supervised, seed=seed)
     _check_length(source, until)

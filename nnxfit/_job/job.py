@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -27,6 +27,8 @@ from nnxfit._steps.objective import objective_score
 from nnxfit.data._open import open_source
 from nnxfit.data._reader import Reader
 from nnxfit.data._source import Source
+
+LossFunction = Callable[..., PyTree]
 
 
 class Training(NamedTuple):
@@ -70,9 +72,16 @@ class Job:
 
 
 class Planner:
-    """Opens a job's data sets, and then describes the job."""
+    """Opens a job's data sets, and then describes the job.
 
-    def __init__(self, model: nnx.Module, layout: Layout, batch_size: int | None) -> None:
+    Args:
+        wants_accuracy: whether the user has named an accuracy to rank models by, so that one must be reported.
+    """
+
+    def __init__(
+        self, model: nnx.Module, layout: Layout, batch_size: int | None, *, wants_accuracy: bool = False
+    ) -> None:
+        self._wants_accuracy = wants_accuracy
         self._model, self._layout, self._batch_size = model, layout, batch_size
         self._as_it_is = Reader()
 
@@ -80,7 +89,7 @@ class Planner:
         """With `labelled`, for a default step. Otherwise for a step of the user's."""
         return open_source(data, name, self._batch_size, self._for_call if labelled else self._as_it_is, seed)
 
-    def describe(self, training: Training | None, sets: Sequence[Scored], loss_fn: EvalStep | None) -> Job:
+    def describe(self, training: Training | None, sets: Sequence[Scored], loss_fn: LossFunction | None) -> Job:
         train_step, wrt = (training.train_step, training.wrt) if training else (None, ...)
         if isinstance(train_step, NaturalStep) and train_step.loss_fn and loss_fn is None:
             loss_fn = train_step.loss_fn.function
@@ -102,29 +111,38 @@ class Planner:
         classifiers: dict[Source, Classifier | None] = {}
         for function, its_uses in objectives.items():
             for group in by_form(its_uses):
-                found = own_steps.find_classifier(tracer, function, group)
+                found = own_steps.find_classifier(tracer, function, group, wants_accuracy=self._wants_accuracy)
                 classifiers |= {use.source: found for use in group}
 
         def task_of(source: Source) -> Task | None:
             if source in described:
                 return described[source].steps.tasks.get("")
-            return (found := classifiers.get(source)) and found.task
+            return found.loss.task if (found := classifiers.get(source)) else None
+
+        def check_of(source: Source) -> Check | None:
+            if source in described:
+                return described[source].check
+            if (found := classifiers.get(source)) is None or len(jax.tree.leaves(source.first)) > 2:
+                return None  # a further field may be a mask that hides any label
+            return lambda batch: found.loss.warn_of_strays(batch[found.key], source.reader)
 
         def scoring(source: Source, score: EvalStep | None) -> Work:
             if score is None:
-                own = described[source]
-                return Work(source, for_scoring(own.steps.score, task_of(source)), own.check)
+                return Work(source, for_scoring(described[source].steps.score, task_of(source)), check_of(source))
             if source in classifiers:
-                form = found.task.form if (found := classifiers[source]) and found.has_accuracy else None
-                return Work(source, for_scoring(objective_score(score, form), task_of(source)), None)
-            name = own_steps.name_of_bare_value(tracer, score, source)
+                own, found = task_of(source), classifiers[source]
+                form = own.form if own and found and found.has_accuracy else None
+                return Work(source, for_scoring(objective_score(score, form), own), check_of(source))
+            name = own_steps.name_of_bare_value(tracer, score, source, wants_accuracy=self._wants_accuracy)
             return Work(source, for_scoring(lambda model, batch, clock: score(model, batch), task, name), None)
 
         main = (trained + uses)[0].source
         task = task_of(main)
         ranked = task_of(uses[0].source) if uses else None
         return Job(
-            training and _training(main, train_step, described.get(main), task),
+            Work(main, for_training(_step(train_step, described.get(main)), task), check_of(main))
+            if training
+            else None,
             tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
             # Most tags are absent, so their accuracy is high for a model that has learnt nothing.
             ("loss", "accuracy") if ranked and ranked.form == "tags" else ("accuracy", "loss"),
@@ -136,17 +154,16 @@ class Planner:
         return CallReader(self._model, on_mesh=self._layout.active)
 
     def _describe_labelled(
-        self, tracer: Tracer, uses: list[Use], train_step: TrainStep | None, loss_fn: EvalStep | None
+        self, tracer: Tracer, uses: list[Use], train_step: TrainStep | None, loss_fn: LossFunction | None
     ) -> dict[Source, Described]:
         if not (uses := [use for use in uses if use.source.reader.needs_labels]):
             return {}
         for use in uses[1:] if self._batch_size and uses[0].trains else ():
             _require_same_rank(uses[0].source, use.source)
-        function = _as_loss(loss_fn)
+        describe = partial(supervised.describe, tracer, self._for_call, wants_accuracy=self._wants_accuracy)
         if isinstance(train_step, NaturalStep) and train_step.loss_fn and train_step.loss_fn.function is not loss_fn:
-            trained = supervised.describe(tracer, self._for_call, _as_loss(train_step.loss_fn.function), uses[:1])
-            return trained | supervised.describe(tracer, self._for_call, function, uses[1:])
-        return supervised.describe(tracer, self._for_call, function, uses)
+            return describe(_as_loss(train_step.loss_fn.function), uses[:1]) | describe(_as_loss(loss_fn), uses[1:])
+        return describe(_as_loss(loss_fn), uses)
 
     def _facts(self, described: list[Described], task: Task | None) -> dict[str, str]:
         if not described:
@@ -155,17 +172,17 @@ class Planner:
         return described[0].facts() | ({"ignored": some(ignored, 8)} if ignored else {})
 
 
-def _as_loss(loss_fn: Callable[..., PyTree] | None) -> LossFn | None:
+def _as_loss(loss_fn: LossFunction | None) -> LossFn | None:
     return None if loss_fn in (None, defaults.loss_fn) else LossFn(loss_fn)  # type: ignore[arg-type]
 
 
-def _training(source: Source, train_step: TrainStep | None, described: Described | None, task: Task | None) -> Work:
-    if described is not None:
-        steps = described.steps
-        natural = isinstance(train_step, NaturalStep)
-        train_step = replace(train_step, supervised=steps) if natural else GradientStep(steps.objective)  # type: ignore[type-var]
-    assert train_step is not None
-    return Work(source, for_training(train_step, task), described.check if described else None)
+def _step(train_step: TrainStep | None, described: Described | None) -> TrainStep:
+    if described is None:
+        assert train_step is not None
+        return train_step
+    if isinstance(train_step, NaturalStep):
+        return replace(train_step, supervised=described.steps)
+    return GradientStep(described.steps.objective)
 
 
 def _require_same_rank(train: Source, scored: Source) -> None:

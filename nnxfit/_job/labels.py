@@ -63,8 +63,9 @@ def survey(batches: Iterable[PyTree], enough: Callable[[Seen], bool]) -> dict[st
     return total
 
 
-def by_name(labels: object) -> dict[str, np.ndarray]:
-    return {"": labels} if isinstance(labels, np.ndarray) else {name_of(p): x for p, x in by_path(labels).items()}
+def by_name(tree: PyTree) -> dict[str, PyTree]:
+    """The arrays of labels or outputs. A single one has an empty name."""
+    return {"": tree} if hasattr(tree, "shape") else {name_of(path): leaf for path, leaf in by_path(tree).items()}
 
 
 def counted(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

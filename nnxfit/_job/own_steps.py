@@ -1,7 +1,7 @@
 """What the user's own objective or `eval_step` computes, as far as the job must know it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,9 @@ from nnxfit._base import jaxprs
 from nnxfit._base.graph import Graph
 from nnxfit._base.types import PyTree
 from nnxfit._job.probe import compile_apart, rows_to_try
-from nnxfit._job.tasks import Use, find_task
+from nnxfit._job.tasks import OwnLoss, Use, try_loss
 from nnxfit._job.tracer import Tracer, some_clock, zeros_like
 from nnxfit._steps import defaults
-from nnxfit._steps.classes import Task
 from nnxfit._steps.gradient import Objective
 from nnxfit._steps.objective import label_key, noting_calls
 from nnxfit._steps.readings import Mean, loss_and_metrics, scalar_loss
@@ -29,9 +28,10 @@ _WILD = 1e6
 
 
 class Classifier(NamedTuple):
-    """The task of an objective whose first `model(...)` gives logits for the batch's labels."""
+    """An objective whose first `model(...)` gives logits for the batch's labels."""
 
-    task: Task
+    loss: OwnLoss
+    key: Hashable  # of the labels in a batch
     # After any scaling, augmentation or masking of the objective's own, the outputs might not go with the labels.
     has_accuracy: bool
 
@@ -44,7 +44,9 @@ def is_objective(function: EvalStep) -> bool:
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3
 
 
-def find_classifier(tracer: Tracer, objective: Objective, uses: Sequence[Use]) -> Classifier | None:
+def find_classifier(
+    tracer: Tracer, objective: Objective, uses: Sequence[Use], *, wants_accuracy: bool
+) -> Classifier | None:
     """The batches of all `uses` have one structure."""
     source, training = uses[-1].source, uses[-1].trains
     if (key := label_key(source.first)) is None or not isinstance(source.first[key], np.ndarray):
@@ -69,13 +71,12 @@ def find_classifier(tracer: Tracer, objective: Objective, uses: Sequence[Use]) -
         result = _given_outputs(tracer.graph(training=training), outputs, objective, given, some_clock())
         return scalar_loss(loss_and_metrics(result)[0])
 
-    task, _ = find_task(loss, outputs, spec_of(source.first).types()[key], uses, lambda batch: batch[key])
-    if task is None:
-        return None
-    return Classifier(task, plain[0] and len(outputs.shape) == 2 and task.form in ("index", "one-hot"))
+    own = try_loss(loss, outputs, uses, lambda batch: batch[key], wants_accuracy=wants_accuracy)
+    has_accuracy = own.task is not None and own.task.form in ("index", "one-hot") and len(outputs.shape) == 2
+    return Classifier(own, key, has_accuracy and plain[0])
 
 
-def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source) -> str:
+def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source, *, wants_accuracy: bool) -> str:
     """The name for what `eval_step` returns, if that is not a dict: "accuracy", unless it behaves as a loss."""
     graph, batch = tracer.graph(training=False), spec_of(source.first).types()
     noted: list[PyTree] = []
@@ -95,7 +96,7 @@ def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source) -> s
     # An accuracy counts decisions, so a comparison or a rounding lies between it and the weights.
     if value is None or not jaxprs.varies_smoothly(program, weights)[0]:
         return "accuracy"
-    if noted and _grows_with_wild_outputs(graph, eval_step, noted[0], source.first):
+    if noted and not wants_accuracy and _grows_with_wild_outputs(graph, eval_step, noted[0], source.first):
         source.reader.warn_once(
             "eval_step returns a bare number that behaves as a loss, so it is named 'loss', and lower is better. "
             "To name it yourself, return a dict, such as {'loss': value}."

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from nnxfit._base import jaxprs
 from nnxfit._base.types import PyTree
-from nnxfit._engine import cache as programs
+from nnxfit._engine import cache
 from nnxfit._steps.classes import Form
 
 _MOST_OUTPUTS = 2**22  # in one try, where an example has fewer
@@ -30,12 +30,12 @@ def compile_apart(fn: Callable[..., PyTree], *types: PyTree) -> tuple[Callable[.
                 return jaxprs.call(closed, *arrays)
 
             key = ("probe", jaxprs.fingerprint(closed))
-            executable = programs.compiled(key, lambda: jax.jit(nnxfit_probe).lower(*jax.tree.leaves(types))).result()
+            executable = cache.compiled(key, lambda: jax.jit(nnxfit_probe).lower(*jax.tree.leaves(types))).result()
         except Exception:  # a real mistake in the user's code is raised when the step itself is traced
             return None
 
     def run(*arguments: PyTree) -> PyTree:
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), jax.disable_jit(False):
             arrays = executable(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(results), map(np.asarray, arrays))
 
@@ -46,8 +46,16 @@ def rows_to_try(outputs: jax.ShapeDtypeStruct) -> int:
     return min(outputs.shape[0], max(_MOST_OUTPUTS // math.prod(outputs.shape[1:]), 1))
 
 
+class _Response(NamedTuple):
+    """For each label of a try."""
+
+    counts: PyTree  # whether the gradient tells the classes apart
+    favoured: PyTree  # whether it favours the label's own, if any
+    strength: PyTree
+
+
 class LossProbe:
-    """A label is left out if the loss has no gradient for it, and is a class if the gradient favours its logit.
+    """A label is a class if the loss's gradient favours its logit, and is left out if it favours none.
 
     Args:
         loss: `loss(outputs, labels)` gives a scalar.
@@ -65,24 +73,29 @@ class LossProbe:
         self._by_class = form in ("index", "one-hot")
         self._shape, self._classes = shape[:-1] if self._by_class else shape, shape[-1]
 
-        def gradient(values: jax.Array) -> jax.Array:
+        def gradient(values: jax.Array, spread: float) -> jax.Array:
             # Near 0.25, which is valid as a logit and as a probability, and is no loss's minimum.
-            made_up = 0.25 + 0.01 * jnp.sin(jnp.arange(math.prod(shape), dtype=jnp.float32) ** 1.5).reshape(shape)
+            made_up = 0.25 + spread * jnp.sin(jnp.arange(math.prod(shape), dtype=jnp.float32) ** 1.5).reshape(shape)
             values = jax.nn.one_hot(values.astype(jnp.int32), shape[-1]) if form == "one-hot" else values
             given = values.astype(labels.dtype).reshape(self._labels.shape)
             return jnp.nan_to_num(jax.grad(lambda x: loss(x.astype(outputs.dtype), given))(made_up), nan=0)
 
-        def respond(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-            own = gradient(values)
+        def respond(values: jax.Array) -> _Response:
+            own = gradient(values, 0.01)
             if not self._by_class:
-                return own != 0, own != 0
+                return _Response(own != 0, own != 0, jnp.abs(own))
+            # With equal outputs, a penalty that is blind to the label has the same gradient for every class.
+            even = gradient(values, 0)
             # Terms that do not depend on the label, such as a teacher's, cancel in the difference.
-            pulls = (own, own - gradient((values + 1) % shape[-1]))
+            pulls = (own, own - gradient((values + 1) % shape[-1], 0.01))
             favoured = [(pull.argmin(-1) == values) & (pull.min(-1) < 0) for pull in pulls]
-            return (own != 0).any(-1), favoured[0] | favoured[1]
+            counts = jnp.ptp(even, axis=-1) > 1e-4 * jnp.abs(even).max(-1)
+            # Far from equal outputs too, where a label that the loss counts cannot be at its minimum by chance.
+            strength = jnp.maximum(jnp.abs(own).sum(-1), jnp.abs(gradient(values, 3)).sum(-1))
+            return _Response(counts, favoured[0] | favoured[1] | (own == 0).all(-1), strength)
 
         self._program = compile_apart(respond, jax.ShapeDtypeStruct(self._shape, np.float32))
-        self.leaves_out = cache(self._leaves_out)
+        self._to_label: dict[float, _Response] = {}
 
     def left_out_classes(self) -> tuple[int, ...] | None:
         """The classes that the loss leaves out, or None if it does not take the labels for classes.
@@ -93,26 +106,40 @@ class LossProbe:
         first_round = True
         while suspects.size and self._program:
             tries = [np.resize(suspects[at : at + size], self._shape) for at in range(0, suspects.size, size)]
-            heard, favoured = map(np.stack, zip(*map(self._respond, tries), strict=True))
-            if not heard.any():
-                break
-            if first_round and favoured[heard].mean() < 0.9:
+            counts, favoured, strength = map(np.stack, zip(*map(self._respond, tries), strict=True))
+            if first_round and not counts.any():
+                return None if strength.any() else ()
+            if first_round and favoured[counts].mean() < 0.9:
                 return None
+            if not counts.any():
+                break
             # A loss may also skip a label for its place, or because it keeps only the hardest. So try again.
-            suspects, first_round = np.setdiff1d(suspects, np.stack(tries)[heard]), False
-        if first_round:
+            suspects, first_round = np.setdiff1d(suspects, np.stack(tries)[counts]), False
+        if not self._program:
             return ()
         return tuple(int(each) for each in suspects if suspects.size > _MOST_TRIED_ALONE or self.leaves_out(each))
 
     @property
     def works(self) -> bool:
-        return self._program is not None and not all(map(self.leaves_out, {0, 1, self._classes - 1}))
+        return self._program is not None and self._usual_strength() > 0
 
-    def _leaves_out(self, label: float) -> bool:
-        return self._program is not None and not self._respond(np.full(self._shape, label))[0].any()
+    def leaves_out(self, label: float) -> bool:
+        """Whether a batch of this label alone gets no gradient, or only a small one that is blind to classes."""
+        if not self.works:
+            return False
+        response = self._respond_to(label)
+        return not response.counts.any() and response.strength.mean() < 0.05 * self._usual_strength()
 
-    def _respond(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each label, whether the loss has a gradient for it, and whether that favours its class."""
+    def _usual_strength(self) -> float:
+        usual = {0, 1, self._classes - 1} if self._by_class else {0, 1}
+        return max(float(self._respond_to(label).strength.mean()) for label in usual)
+
+    def _respond_to(self, label: float) -> _Response:
+        if label not in self._to_label:
+            self._to_label[label] = self._respond(np.full(self._shape, label))
+        return self._to_label[label]
+
+    def _respond(self, values: np.ndarray) -> _Response:
         assert self._program is not None
         return self._program[0](values.astype(np.float32))
 

@@ -1,8 +1,9 @@
 """Working out the task of data sets that have inputs and labels."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import jax
@@ -12,24 +13,23 @@ from flax import nnx
 
 from nnxfit._base.graph import types_of
 from nnxfit._base.types import PyTree
-from nnxfit._job.labels import by_name, counted, label_problem, outside, survey
-from nnxfit._job.probe import LossProbe, compile_apart
-from nnxfit._job.tasks import Use, by_form, find_task
+from nnxfit._job.labels import by_name, counted, label_problem, survey
+from nnxfit._job.probe import compile_apart
+from nnxfit._job.tasks import OwnLoss, Use, by_form, try_loss
 from nnxfit._job.tracer import Tracer
 from nnxfit._steps import classes
-from nnxfit._steps.classes import PADDING, Task
+from nnxfit._steps.classes import Task
 from nnxfit._steps.fields import CallReader, source_of
 from nnxfit._steps.losses import LossFn
 from nnxfit._steps.readings import scalar_loss
 from nnxfit._steps.supervised import Supervised, heads, require_equal_lengths
-from nnxfit.data._fields import Batch, count_examples, spec_of
+from nnxfit.data._fields import Batch, count_examples
 from nnxfit.data._source import Source
 from nnxfit.data._stream import Stream
 
 # Tags are told from one-hot rows by this many examples of a set that is slow to read.
 _EXAMPLES_READ_FOR_TAGS = 10_000
-_ROWS_FOR_WEIGHTS = 8
-_MOST_STRAYS = 4
+_LABELS_FOR_WEIGHTS = 256
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Described:
 
     steps: Supervised
     reader: CallReader
-    probe: LossProbe | None = None
+    own: Mapping[str, OwnLoss] = field(default_factory=dict)  # for each array of labels, with a loss_fn
     padded: bool = False  # whether labels of -100 were seen
 
     def check(self, batch: Batch) -> None:
@@ -46,12 +46,14 @@ class Described:
         if batch.weights is not None and not (np.isfinite(batch.weights) & (batch.weights >= 0)).all():
             raise ValueError("sample_weight must be finite and not negative.")
         for name, labels in by_name(batch.labels).items():
+            if name in self.own:
+                kept = counted(labels, batch.weights if self.steps.takes_weights else None)
+                self.own[name].warn_of_strays(kept, self.reader, drops_padding=self.steps.padding is not None)
             if (task := self.steps.tasks.get(name)) is None:
                 continue
             if self.steps.loss_fn is None and (problem := label_problem(task, counted(labels, batch.weights))):
                 raise ValueError(f"{name}: {problem}" if name else problem)
             if task.form == "index":
-                self._warn_of_strays(task, counted(labels, batch.weights))
                 self._warn_of_masked(task, labels, batch)
 
     def facts(self) -> dict[str, str]:
@@ -59,22 +61,12 @@ class Described:
         parts = [describe_task(task, name) for name, task in tasks.items()] or ["targets that are no classes"]
         parts.append(f"labels in {source_of(fields.labels or ())}")
         parts.append(f"loss: {loss_fn.name if loss_fn else 'cross-entropy'}")
-        if fields.weights:
+        if fields.weights and self.steps.takes_weights:
             parts.append(f"weighted by {source_of(fields.weights)}")
         if self.padded:
             parts.append("labels of -100 are left out")
         call = self.reader.call.describe({name: source_of(place) for name, place in fields.inputs.items()})
         return {"call": call, "task": "; ".join(parts)}
-
-    def _warn_of_strays(self, task: Task, labels: np.ndarray) -> None:
-        if self.probe is None or not self.probe.works:
-            return
-        for label in outside(labels, task.classes)[:_MOST_STRAYS].tolist():
-            if not (label == PADDING and self.steps.padding) and not self.probe.leaves_out(label):
-                self.reader.warn_once(
-                    f"The label {label} is none of the {task.classes} classes, so accuracy leaves it out, but loss_fn "
-                    "counts it. Leave it out there too, by returning Mean(losses * counted, counted)."
-                )
 
     def _warn_of_masked(self, task: Task, labels: np.ndarray, batch: Batch) -> None:
         mask = batch.inputs.get("attention_mask")
@@ -100,18 +92,23 @@ def describe_task(task: Task, name: str = "") -> str:
 
 
 def describe(
-    tracer: Tracer, reader: CallReader, loss_fn: LossFn | None, uses: Sequence[Use]
+    tracer: Tracer, reader: CallReader, loss_fn: LossFn | None, uses: Sequence[Use], *, wants_accuracy: bool
 ) -> dict[Source, Described]:
-    """Data sets whose batches have one form share a description, which comes from the labels of them all."""
+    """Data sets whose batches have one form share a description. It comes from all the labels of that form."""
     found: dict[Source, Described] = {}
     for group in by_form(uses):
         outputs = _output_types(tracer, reader, group[-1], loss_fn)
+        alike = [use for use in uses if use not in group and _label_form(use) == _label_form(group[-1])] + group
         if loss_fn is None:
-            described = _for_cross_entropy(reader, outputs, group)
+            described = _for_cross_entropy(reader, outputs, alike)
         else:
-            described = _for_own_loss(reader, loss_fn, outputs, group)
+            described = _for_own_loss(reader, loss_fn, outputs, alike, wants_accuracy)
         found |= {use.source: described for use in group}
     return found
+
+
+def _label_form(use: Use) -> list[tuple[str, int, tuple[int, ...]]]:
+    return [(name, x.ndim, x.shape[1:][-1:]) for name, x in by_name(use.source.first.labels).items()]
 
 
 def _output_types(tracer: Tracer, reader: CallReader, use: Use, loss_fn: LossFn | None) -> PyTree:
@@ -157,67 +154,104 @@ def _for_cross_entropy(reader: CallReader, logits: dict[str, jax.ShapeDtypeStruc
     tasks = {}
     for name, form in forms.items():
         are_tags = form == "one-hot" and seen[name].several and not seen[name].others
-        padded = seen[name].padding or not (all_seen or labels[name].dtype.kind in "bu")
+        padded = seen[name].padding or not (
+            all_seen or all(by_name(use.source.first.labels)[name].dtype.kind in "bu" for use in group)
+        )
         tasks[name] = Task("tags" if are_tags else form, classes.count_classes(logits[name].shape), (), padded)
     return Described(Supervised(reader.call, None, tasks), reader, padded=any(each.padding for each in seen.values()))
 
 
-def _for_own_loss(reader: CallReader, loss_fn: LossFn, outputs: PyTree, group: list[Use]) -> Described:
-    first = group[-1].source.first
-    labels, task, probe = spec_of(first).types().labels, None, None
-    if hasattr(outputs, "shape") and hasattr(labels, "shape"):
-
-        def loss(outputs: jax.Array, labels: jax.Array) -> jax.Array:
-            return scalar_loss(loss_fn(outputs, labels, jnp.int32(1))[0])
-
-        task, probe = find_task(loss, outputs, labels, group, lambda batch: batch.labels)
+def _for_own_loss(
+    reader: CallReader, loss_fn: LossFn, outputs: PyTree, uses: list[Use], wants_accuracy: bool
+) -> Described:
+    first = uses[-1].source.first
+    own = {name: _try_head(loss_fn, outputs, uses, name, wants_accuracy) for name in by_name(first.labels)}
+    only, labels = own.get("", OwnLoss()), types_of(first.labels)
+    is_plain = hasattr(outputs, "shape")
+    if is_plain and only.probe and not only.task and not uses[-1].trains and first.labels.max() < outputs.shape[-1]:
+        reader.warn_once(
+            f"No accuracy is reported, since {loss_fn.name} does not favour the logit of each label. If the labels "
+            "are classes all the same, pass best=Best('accuracy') or eval_step=nnxfit.eval_step."
+        )
 
     padding: Literal["weight", "mask"] | None = None
-    padded = False
-    if task and task.form == "index" and labels.dtype.kind in "if":
-        at_hand = (batch.labels for use in group for batch in _at_hand(use.source))
+    if only.task and any(use.source.first.labels.dtype.kind in "if" for use in uses) and only.counts_padding():
+        at_hand = (batch.labels for use in uses for batch in _at_hand(use.source))
         padded = survey(at_hand, lambda seen: seen.padding)[""].padding
-        may_come = any(use.source.arrays is None for use in group)
-        if probe and probe.works and not probe.leaves_out(PADDING):
-            if (padded or first.weights is not None) and _is_mean(loss_fn, outputs, first, by_label=True):
-                padding = "weight"
-            elif may_come and _has_loss_for_each_label(loss_fn, outputs, labels):
-                padding = "mask"
-        padded = padded and bool(padding or (probe and probe.leaves_out(PADDING)))
-    if first.weights is not None and padding != "weight" and not _is_mean(loss_fn, outputs, first, by_label=False):
-        raise ValueError(
-            f"sample_weight cannot be applied to {loss_fn.name}: its value for a batch is not the mean of its values "
-            "for the examples alone. Return a loss for each example or a Mean, or apply the weights yourself in "
-            "train_step=gradient_step(objective)."
+        if (padded or first.weights is not None) and _is_mean(loss_fn, outputs, first, only.task, by_label=True):
+            padding = "weight"
+        elif is_plain and not all(use.source.in_memory for use in uses) and _has_each_loss(loss_fn, outputs, labels):
+            padding = "mask"
+    takes_weights = first.weights is None or padding == "weight" or _is_mean(loss_fn, outputs, first, only.task)
+    if not takes_weights:
+        reader.warn_once(
+            f"sample_weight is ignored. It cannot be applied to {loss_fn.name}, whose value for a batch is not the "
+            "mean of its values for the examples alone. Return a loss for each example or a Mean, or apply the "
+            "weights yourself in train_step=gradient_step(objective)."
         )
-    return Described(Supervised(reader.call, loss_fn, {"": task} if task else {}, padding), reader, probe, padded)
+    tasks = {name: each.task for name, each in own.items() if each.task}
+    steps = Supervised(reader.call, loss_fn, tasks, padding, takes_weights, has_accuracy=is_plain)
+    return Described(steps, reader, own, padded=padding == "weight")
+
+
+def _try_head(loss_fn: LossFn, outputs: PyTree, uses: list[Use], name: str, wants_accuracy: bool) -> OwnLoss:
+    """Tries the loss on one array of labels, and on the output of its name or else the first that fits it."""
+    labels = types_of(uses[-1].source.first.labels)
+    own, named = by_name(labels)[name], by_name(outputs)
+    fitting = (x for x in (named.get(name or "logits"), *named.values()) if x is not None)
+    if (logits := next((x for x in fitting if classes.label_form(x.shape, own.shape)), None)) is None:
+        return OwnLoss()
+
+    def loss(given_logits: jax.Array, given_labels: jax.Array) -> jax.Array:
+        def fill(kind: jax.ShapeDtypeStruct, value: float) -> jax.Array:
+            if kind is logits or kind is own:
+                return given_logits if kind is logits else given_labels
+            rows = given_labels.shape[:1] if kind.shape[:1] == own.shape[:1] else kind.shape[:1]
+            return jnp.full((*rows, *kind.shape[1:]), value, kind.dtype)
+
+        made_up = jax.tree.map(lambda x: fill(x, 0.25), outputs), jax.tree.map(lambda x: fill(x, 1), labels)
+        return scalar_loss(loss_fn(*made_up, jnp.int32(1))[0])
+
+    return try_loss(loss, logits, uses, lambda batch: by_name(batch.labels)[name], wants_accuracy=wants_accuracy)
 
 
 def _at_hand(source: Source) -> Iterator[Batch]:
-    return iter([source.first]) if source.arrays is None else source.read_through()
+    return source.read_through() if source.in_memory else iter([source.first])
 
 
-def _has_loss_for_each_label(loss_fn: LossFn, outputs: jax.ShapeDtypeStruct, labels: jax.ShapeDtypeStruct) -> bool:
+def _has_each_loss(loss_fn: LossFn, outputs: jax.ShapeDtypeStruct, labels: jax.ShapeDtypeStruct) -> bool:
     loss = jax.eval_shape(lambda outputs, labels: loss_fn(outputs, labels, jnp.int32(1))[0], outputs, labels)
-    return getattr(loss, "shape", None) in (outputs.shape[:-1], labels.shape)
+    return getattr(loss, "size", None) == labels.size and loss.shape[:1] == labels.shape[:1]
 
 
-def _is_mean(loss_fn: LossFn, outputs: PyTree, first: Batch, *, by_label: bool) -> bool:
-    """Whether weights of 1 leave the loss as it is, on made-up outputs for a few examples of the first batch."""
+def _is_mean(loss_fn: LossFn, outputs: PyTree, first: Batch, task: Task | None, *, by_label: bool = False) -> bool:
+    """Whether weights of 1 leave the loss as it is, on made-up outputs and labels."""
     size, random = count_examples(first), np.random.default_rng(0)
 
-    def cut(x: PyTree) -> PyTree:
-        return x.update(shape=(min(size, _ROWS_FOR_WEIGHTS), *x.shape[1:])) if x.shape[:1] == (size,) else x
+    def resized(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        rows = max(min(_LABELS_FOR_WEIGHTS // math.prod(jax.tree.leaves(first.labels)[0].shape[1:]), 256), 2)
+        return x.update(shape=(rows, *x.shape[1:])) if x.shape[:1] == (size,) else x
 
     def both(outputs: PyTree, labels: PyTree) -> jax.Array:
-        ones = jnp.ones(labels.shape if by_label else cut(types_of(first.weights)).shape)
+        ones = jnp.ones(labels.shape if by_label else resized(types_of(first.weights)).shape)
         results = (loss_fn(outputs, labels, jnp.int32(1)), loss_fn.weighted(outputs, labels, jnp.int32(1), ones))
         return jnp.stack([scalar_loss(loss) for loss, _ in results])
 
-    types = jax.tree.map(cut, (outputs, spec_of(first).types().labels))
-    labels = jax.tree.map(lambda x, t: np.asarray(x[: t.shape[0]], t.dtype), first.labels, types[1])
+    def made_up_labels(kind: jax.ShapeDtypeStruct, given: np.ndarray) -> np.ndarray:
+        if task and task.form == "index":
+            return random.permutation(np.arange(kind.size) % task.classes).reshape(kind.shape).astype(kind.dtype)
+        return np.resize(np.maximum(given, 0) if task else given, kind.shape).astype(kind.dtype)
+
+    types = jax.tree.map(resized, (outputs, types_of(first.labels)))
     if (program := compile_apart(both, *types)) is None:
-        return not by_label  # the step's own trace will say what is wrong
-    made_up = jax.tree.map(lambda t: random.uniform(0.1, 0.9, t.shape).astype(t.dtype), types[0])
-    whole, weighted = program[0](made_up, np.maximum(labels, 0) if by_label else labels)
-    return bool(np.isclose(whole, weighted, rtol=1e-2) or not np.isfinite(whole))
+        return False
+    labels = jax.tree.map(made_up_labels, types[1], first.labels)
+    for low, high in ((0.05, 0.95), (-8, 8), (-1e4, 1e4)):  # as probabilities, as logits, and as wild guesses
+        made_up = jax.tree.map(
+            lambda t, low=low, high=high: random.uniform(low, high, t.shape).astype(t.dtype), types[0]
+        )
+        whole, weighted = program[0](made_up, labels)
+        precise = all(kind.dtype.itemsize != 2 for kind in jax.tree.leaves(types))
+        if np.isfinite(whole) and not np.isclose(whole, weighted, rtol=1e-4 if precise else 5e-2):
+            return False
+    return True

@@ -1,19 +1,25 @@
 """Whether the labels are classes, where the loss is the user's own."""
 
 import itertools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from nnxfit._base.graph import types_of
 from nnxfit._base.types import PyTree
-from nnxfit._job.labels import Seen, survey
+from nnxfit._job.labels import Seen, outside, survey
 from nnxfit._job.probe import LossProbe
 from nnxfit._steps import classes
 from nnxfit._steps.classes import PADDING, Task
 from nnxfit.data._fields import spec_of
+from nnxfit.data._reader import Reader
 from nnxfit.data._source import Source
+
+_MOST_STRAYS = 4
 
 
 class Use(NamedTuple):
@@ -25,50 +31,80 @@ class Use(NamedTuple):
 
 
 def by_form(uses: Sequence[Use]) -> list[list[Use]]:
-    """Groups of data sets whose batches differ only in their number of examples."""
+    """Groups of data sets whose batches differ only in their number of examples and their dtypes."""
     groups: dict[Hashable, list[Use]] = {}
     for use in uses:
         spec = spec_of(use.source.first)
-        fields = ((shape[1:], dtype.kind) for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True))
-        groups.setdefault((spec.treedef, *fields), []).append(use)
+        groups.setdefault((spec.treedef, *(shape[1:] for shape in spec.shapes)), []).append(use)
     return list(groups.values())
 
 
-def find_task(
+@dataclass(frozen=True)
+class OwnLoss:
+    """What the user's loss makes of one array of labels. `task` is None where they are no classes."""
+
+    task: Task | None = None
+    probe: LossProbe | None = None  # where labels may be left out
+
+    def counts_padding(self) -> bool:
+        return self.probe is not None and self.probe.works and not self.probe.leaves_out(PADDING)
+
+    def warn_of_strays(self, labels: np.ndarray, reader: Reader, *, drops_padding: bool = False) -> None:
+        """Warns of labels that are no class and that the loss counts all the same."""
+        if self.probe is None or not self.probe.works:
+            return
+        count = self.task.classes if self.task and self.task.form == "index" else sys.maxsize
+        for label in outside(labels, count)[:_MOST_STRAYS].tolist():
+            is_stray = not drops_padding if label == PADDING else self.task is not None
+            if is_stray and not self.probe.leaves_out(label):
+                reader.warn_once(
+                    f"The label {label:g} is no class, so class metrics leave it out, but the loss counts it. Leave it "
+                    "out there too, by returning Mean(losses * counted, counted)."
+                )
+
+
+def try_loss(
     loss: Callable[[jax.Array, jax.Array], jax.Array],
     outputs: jax.ShapeDtypeStruct,
-    labels: jax.ShapeDtypeStruct,
     uses: Sequence[Use],
     labels_of: Callable[[PyTree], np.ndarray],
-) -> tuple[Task | None, LossProbe | None]:
-    """The task, if the labels are classes. With class numbers, also the probe that can be asked about others."""
+    *,
+    wants_accuracy: bool,
+) -> OwnLoss:
+    """`outputs` are those for the first batch of the last use. With `wants_accuracy`, class numbers are classes."""
+    source = uses[-1].source
+    labels = types_of(labels_of(source.first))
     form, count = classes.label_form(outputs.shape, labels.shape), classes.count_classes(outputs.shape)
     if form is None or labels.dtype.kind == "c" or not jax.dtypes.issubdtype(outputs.dtype, np.floating):
-        return None, None
+        return OwnLoss()
     if form == "index":
-        probe = LossProbe(loss, outputs, labels, form)
+        probe, are_integers = LossProbe(loss, outputs, labels, form), labels.dtype.kind in "biu"
         left_out = probe.left_out_classes()
-        are_classes = left_out is not None and (probe.works or labels.dtype.kind in "biu")
-        return (Task(form, count, left_out or ()), probe) if are_classes else (None, None)
+        if (left_out is not None and (probe.works or are_integers)) or wants_accuracy:
+            return OwnLoss(Task(form, count, left_out or ()), probe)
+        return OwnLoss(None, probe if are_integers else None)
 
     # Shapes cannot tell these from a regression's targets, so their values must.
     def has_many_values(seen: Seen) -> bool:
         return seen.many_values and not (form == "one-hot" and seen.distributions)
 
-    if (seen := survey(map(labels_of, _all_that_can_be_seen(uses)), has_many_values).get("")) is None:
-        return None, None
+    seen = survey(map(labels_of, _all_that_can_be_seen(uses)), has_many_values).get("")
+    if seen is None or has_many_values(seen):
+        return OwnLoss()
+    for use in uses:
+        if not use.trains and not use.source.rereadable:
+            source.reader.warn_once(
+                f"{use.source.name} can be read only once, so its first batch decides whether its labels are classes "
+                "and get an accuracy. To decide by all of them, pass a list, or a function that returns an iterator."
+            )
     if form == "one-hot" and seen.distributions:
-        return Task(form, count, LossProbe(loss, outputs, labels, form).left_out_classes() or ()), None
-    if seen.many_values:
-        return None, None
-    strays, may_be_padded_rows = (*seen.others, *[PADDING] * seen.padding), form == "one-hot" and not seen.several
-    if strays or may_be_padded_rows:
-        probe = LossProbe(loss, outputs, labels, "tags")
-        if not all(map(probe.leaves_out, strays)):
-            return None, None
-        if may_be_padded_rows and probe.leaves_out(0):  # as a softmax loss does with rows of zeros
-            return Task(form, count), None
-    return Task("tags" if form == "one-hot" else form, count), None
+        return OwnLoss(Task(form, count, LossProbe(loss, outputs, labels, form).left_out_classes() or ()))
+    probe = LossProbe(loss, outputs, labels, "tags")
+    if not all(map(probe.leaves_out, seen.others)):
+        return OwnLoss()
+    # A softmax loss leaves rows of zeros out, and a sigmoid loss takes them for examples with no tag.
+    is_padded_one_hot = form == "one-hot" and not seen.several and probe.leaves_out(0)
+    return OwnLoss(Task("tags" if form == "one-hot" and not is_padded_one_hot else form, count), probe)
 
 
 def _all_that_can_be_seen(uses: Sequence[Use]) -> Iterator[PyTree]:

@@ -1,4 +1,4 @@
-"""Which field of a batch is an input, the labels or the weights. The rules are in docs/data.md."""
+"""Which field of a batch is an input, the labels or the weights. The rules are in docs/models.md."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 from flax import nnx
 
-from nnxfit._base.checks import brief
+from nnxfit._base.checks import brief, instance_of
 from nnxfit._base.graph import by_path, eval_graph, types_of
 from nnxfit._base.text import some
 from nnxfit._base.types import PyTree, RawItem
@@ -79,6 +79,7 @@ class CallReader(Reader):
         self.call, self.needs_labels = Call.of(model), needs_labels
         self._model, self._may_have_labels, self._on_mesh = model, may_have_labels, on_mesh
         self._known: dict[Hashable, Fields] = {}
+        self._columns: dict[Hashable, list[Hashable]] = {}
         self.ignored: list[str] = []
 
     @property
@@ -93,6 +94,14 @@ class CallReader(Reader):
         return self._fields(item, to_numpy, is_example=True).pick(item, to_numpy)
 
     def whole_set(self, data: RawItem) -> Batch:
+        for key, table in fields_of(data).items():
+            if instance_of(table, "pandas", "DataFrame"):
+                columns = list(table.columns)
+                if (earlier := self._columns.setdefault(key, columns)) != columns and set(earlier) == set(columns):
+                    self.warn_once(
+                        "Two tables have the same columns in another order, and columns go by position. Put them in "
+                        "one order, as in test = test[train.columns]."
+                    )
         return self.batch(data)
 
     def on_device(self, batch: PyTree) -> Batch:

@@ -2,16 +2,21 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nnxfit._base.types import PyTree
 from nnxfit._steps.classes import spread
-from nnxfit._steps.readings import Mean, Sum, as_readings, loss_and_metrics, total_and_count
+from nnxfit._steps.readings import Mean, Sum, Tally, as_readings, loss_and_metrics, scalar_loss, total_and_count, widen
+
+# The name of a reading that gives no metric, and warns if the loss of a batch was not the mean of its examples'.
+_CHECK = "nnxfit: is the loss a mean"
 
 Loss = jax.Array | Mean
 Result = tuple[Loss, dict[str, PyTree]]
@@ -42,7 +47,7 @@ class LossFn:
     def weighted(self, outputs: PyTree, labels: PyTree, epoch: jax.Array, weights: jax.Array) -> Result:
         """Applies the loss to each example alone, or to each label where each has a weight, and weights the results.
 
-        That serves a function that returns a mean, and its metrics too.
+        That serves a function that returns a mean, and its metrics too. Each batch checks that it is one.
         """
         shape = jax.tree.leaves(labels)[0].shape
         weights = spread(weights, shape[: min(jnp.ndim(weights), len(shape))])
@@ -58,9 +63,7 @@ class LossFn:
             its_outputs, its_labels = jax.tree.unflatten(structure, fields)
             loss, metrics = self(its_outputs, its_labels, epoch)
             readings = as_readings({name: m for name, m in metrics.items() if name != "loss" or m is not loss}, 1, "")
-            if wrong := [name for name, reading in readings.items() if not isinstance(reading, Sum)]:
-                raise TypeError(f"The metric {wrong[0]!r} is a tally, which cannot be weighted. Report it as a Mean.")
-            return total_and_count(loss, 1), readings
+            return total_and_count(loss, 1), {name: r for name, r in readings.items() if isinstance(r, Sum)}
 
         def add_up(rows: jax.Array) -> jax.Array:
             return (flat.reshape(-1, *[1] * (rows.ndim - 1)) * only_counted(rows)).sum(0)
@@ -71,7 +74,29 @@ class LossFn:
         ]
         sums, readings = jax.vmap(of_one, in_axes=[0 if rows else None for rows in has_rows])(*fields)
         metrics = {name: replace(each, values=tuple(map(add_up, each.values))) for name, each in readings.items()}
-        return Mean(*map(add_up, sums)), metrics
+        together = [
+            field.reshape(jnp.shape(leaf)) if rows else field
+            for field, leaf, rows in zip(fields, leaves, has_rows, strict=True)
+        ]
+        its_outputs, its_labels = jax.tree.unflatten(structure, together)
+        loss, unweighted = self(its_outputs, its_labels, epoch)
+        whole, apart = scalar_loss(loss), sums[0].sum() / sums[1].sum()
+        tolerance = 1e-3 if all(jnp.result_type(leaf).itemsize != 2 for leaf in leaves) else 5e-2
+        differs = jnp.abs(whole - apart) > tolerance * (jnp.abs(whole) + 1e-3)
+        if any(isinstance(each, Tally) for each in unweighted.values()):
+            warnings.warn("A tally cannot be weighted, so it counts every example alike.", stacklevel=1)
+            metrics |= {name: each for name, each in self(outputs, labels, epoch)[1].items() if isinstance(each, Tally)}
+        return Mean(*map(add_up, sums)), metrics | {_CHECK: Sum((widen(1.0), widen(~differs)), self._warn_unless_all)}
+
+    def _warn_unless_all(self, batches: np.ndarray, agreeing: np.ndarray) -> dict[str, float]:
+        if agreeing < batches:
+            warnings.warn(
+                f"For some batches, {self.name} is not the mean of its values for the examples alone. Weights and "
+                "labels of -100 are applied to each alone, so this run's loss is not the one that it defines. Return "
+                "a loss for each example, or a Mean.",
+                stacklevel=1,
+            )
+        return {}
 
 
 def _with_epoch(loss_fn: Callable[..., PyTree]) -> Callable[[PyTree, PyTree, jax.Array], PyTree]:

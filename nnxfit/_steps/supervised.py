@@ -16,7 +16,7 @@ from nnxfit._steps.call import Call
 from nnxfit._steps.classes import PADDING, Task
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.losses import Loss, LossFn, Result
-from nnxfit._steps.readings import Sum, divide, scalar_loss, standing_for, total_and_count, with_loss
+from nnxfit._steps.readings import Sum, divide, scalar_loss, standing_for, total_and_count, widen, with_loss
 from nnxfit.data._fields import Batch, lengths
 
 
@@ -29,32 +29,37 @@ class Supervised:
         tasks: by the name of the output, which is "" for a single one. Labels that are no classes have none.
         padding: how labels of -100 are kept out of a `loss_fn` that would count them. "weight" gives them the
             weight 0. "mask" drops their losses, and needs a loss for each label.
+        takes_weights: False for a `loss_fn` that they cannot be applied to.
+        has_accuracy: False where the outputs that go with the labels are only a part of what `loss_fn` gets.
     """
 
     call: Call
     loss_fn: LossFn | None
     tasks: Mapping[str, Task] = field(default_factory=dict)
     padding: Literal["weight", "mask"] | None = None
+    takes_weights: bool = True
+    has_accuracy: bool = True
 
     def objective(self, model: nnx.Module, batch: Batch, clock: Clock) -> Result:
         return self.loss(self.call(model, batch.inputs, clock.key, training=True), batch, clock.epoch)
 
     def score(self, model: nnx.Module, batch: Batch, clock: Clock) -> dict[str, PyTree]:
         outputs = self.call(model, batch.inputs, clock.key, training=False)
+        batch = batch if self.takes_weights else batch._replace(weights=None)
         return self._accuracies(outputs, batch, clock.epoch) | with_loss(*self.loss(outputs, batch, clock.epoch))
 
     def loss(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> Result:
         require_equal_lengths(outputs, batch)
-        labels, weights = batch.labels, batch.weights
+        labels, weights = batch.labels, batch.weights if self.takes_weights else None
         if self.loss_fn is None:
             return self._cross_entropy(outputs, batch)
         if self.padding == "weight":
-            weights = (labels != PADDING) * (1.0 if weights is None else classes.spread(weights, labels.shape))
+            weights = (widen(labels) != PADDING) * (1.0 if weights is None else classes.spread(weights, labels.shape))
         if weights is not None:
             return self.loss_fn.weighted(outputs, labels, epoch, weights)
         loss, metrics = self.loss_fn(outputs, labels, epoch)
         if self.padding == "mask" and isinstance(loss, jax.Array):
-            masked = classes.weighted_mean(loss, (labels != PADDING).reshape(loss.shape), None)
+            masked = classes.weighted_mean(loss, (widen(labels) != PADDING).reshape(loss.shape), None)
             return masked, {name: masked if value is loss else value for name, value in metrics.items()}
         return loss, metrics
 
@@ -74,7 +79,7 @@ class Supervised:
 
     def _accuracies(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> dict[str, PyTree]:
         found = {}
-        for name, (logits, labels) in heads(outputs, batch.labels).items() if self.tasks else ():
+        for name, (logits, labels) in heads(outputs, batch.labels).items() if self.tasks and self.has_accuracy else ():
             form = self.tasks[name].form
             if self.loss_fn is not None and form in ("binary", "tags"):
                 # An output is a probability, and not a logit, if the loss is content with 0 for the class 0.

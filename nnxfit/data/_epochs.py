@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import warnings
 from collections.abc import Callable
 
 from nnxfit._base.types import Data
@@ -26,6 +27,14 @@ class EpochHooks:
 
     def __init__(self, loader: Data) -> None:
         self._counted = [(part, _own_epoch(part)) for part in parts_of(loader) if hasattr(part, "set_epoch")]
+        if any(_splits_a_shuffle(getattr(part, "_ex_iterable", None)) for part, _ in self._counted):
+            self._counted = []
+            warnings.warn(
+                "train_ds is cut from a shuffled stream with take or skip. Another shuffle would move held-out "
+                "examples into it, so set_epoch is not called and every epoch has one order. To reshuffle, split "
+                "first and shuffle after.",
+                stacklevel=1,
+            )
         self._on_begin, self._on_end = _hook(loader, "on_epoch_begin"), _hook(loader, "on_epoch_end")
         self._begun = self._ended = 0
 
@@ -57,6 +66,14 @@ class EpochHooks:
         """Leaves the loader at the epoch that it came with, so that a resume counts from the same one."""
         for part, first in self._counted:
             part.set_epoch(first)
+
+
+def _splits_a_shuffle(step: Data, is_cut: bool = False) -> bool:
+    """Whether a Hugging Face stream has a `take` or `skip` after a `shuffle`."""
+    name = type(step).__name__
+    inner = [*getattr(step, "ex_iterables", ()), getattr(step, "ex_iterable", None)]
+    is_cut = is_cut or name.startswith(("Take", "Skip"))
+    return (is_cut and "Shuffled" in name) or any(_splits_a_shuffle(each, is_cut) for each in inner if each is not None)
 
 
 def _own_epoch(part: Data) -> int:

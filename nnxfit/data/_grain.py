@@ -1,6 +1,7 @@
 """grain's data sets. Index `i + len(data)` is example `i` of the next epoch, with new shuffling and random maps."""
 
 import copy
+import operator
 from collections.abc import Iterable, Iterator
 from sys import maxsize
 
@@ -42,10 +43,9 @@ def stream_at(data: Data, epoch: int) -> Data:
     """A stream as it is in an epoch. grain has no call for that, so this copies the pipeline's steps."""
     if is_map(data):
         return _map_at(data, epoch)
-    if epoch == 1:
+    if epoch == 1 or _splits_a_shuffle(data):
         return data
-    data = copy.copy(data)
-    data._parents = tuple(stream_at(parent, epoch) for parent in data.parents)
+    data = _with_parents(data, [stream_at(parent, epoch) for parent in data.parents])
     if isinstance(seed := getattr(data, "_seed", None), int | np.integer):
         data._seed = (int(seed) + (epoch - 1) * _SEED_STRIDE) % 2**32
     return data
@@ -54,7 +54,32 @@ def stream_at(data: Data, epoch: int) -> Data:
 def _map_at(data: Data, epoch: int) -> Data:
     if epoch == 1 or not 0 < len(data) < maxsize:
         return data
-    return data.repeat().slice(slice((epoch - 1) * len(data), epoch * len(data)))
+    return _with_fixed_splits(data).repeat().slice(slice((epoch - 1) * len(data), epoch * len(data)))
+
+
+def _with_fixed_splits(data: Data) -> Data:
+    """A map whose splits hold the same examples in every epoch."""
+    if _splits_a_shuffle(data) and len(data) < maxsize:
+        import grain
+
+        return grain.MapDataset.range(len(data)).map(data.__getitem__)
+    parents = [_with_fixed_splits(parent) for parent in data.parents]
+    return data if all(map(operator.is_, parents, data.parents)) else _with_parents(data, parents)
+
+
+def _splits_a_shuffle(data: Data) -> bool:
+    """As in `data.shuffle()[:n]`. With another shuffle below it, the test set's examples would be trained on."""
+
+    def shuffles(step: Data) -> bool:
+        return "Shuffle" in type(step).__name__ or any(map(shuffles, step.parents))
+
+    return type(data).__name__.startswith(("Slice", "Limit", "MapWithIndex")) and shuffles(data)
+
+
+def _with_parents(data: Data, parents: list[Data]) -> Data:
+    data = copy.copy(data)
+    data._parents = tuple(parents)
+    return data
 
 
 def _closing(iterator: Data) -> Iterator[RawItem]:

@@ -32,8 +32,9 @@ def open_source(
     if batch_size and getattr(data, "batch_sampler", None) is not None:
         raise ValueError(f"{name} is a DataLoader, which yields batches already. Leave batch_size out.")
     data, trains = _plain_form(data, name, batch_size, reader), seed is not None
-    if not batch_size and checks.instance_of(data, "datasets", "Dataset") and _rows_are_examples(data, name, reader):
-        batch_size = DEFAULT_BATCH_SIZE
+    if checks.instance_of(data, "datasets", "Dataset"):
+        data = data.with_format(None) if data.format["type"] in ("pandas", "polars", "arrow") else data
+        batch_size = batch_size or (DEFAULT_BATCH_SIZE if _rows_are_examples(data, name, reader) else None)
 
     if isinstance(data, Batches):
         return IndexedExamples(name, reader, data._adapted(reader, seed, whole), trains=trains)

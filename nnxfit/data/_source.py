@@ -123,7 +123,7 @@ class Source:
         for i, (leaf, dtype) in enumerate(zip(leaves, spec.dtypes, strict=True)):
             if leaf.dtype != dtype and i not in self._too_wide and (value := wraps_around(leaf, dtype)) is not None:
                 self._too_wide.add(i)
-                field = name_of(list(by_path(spec.types()))[i])
+                field = name_of(tuple(dict.fromkeys(list(by_path(spec.types()))[i])))
                 self.reader.warn_once(
                     f"{self.name} holds the integer {value}{f' in the field {field}' if field else ''}, which does not "
                     "fit in 32 bits and wraps around on the device. Shift or scale such values first, or turn on "

@@ -56,6 +56,7 @@ CONTAINERS = {
     "lists of rows in Batches": lambda: Batches({"x": list(X), "y": Y}),
     "Hugging Face": hub,
     "Hugging Face, NumPy format": lambda: hub().with_format("numpy"),
+    "Hugging Face, pandas format": lambda: hub().with_format("pandas"),
     "Hugging Face in Batches": lambda: Batches(hub()),
     "Hugging Face columns": lambda: (hub()["image"], hub()["label"]),
     "images": lambda: (IMAGES, Y),
@@ -119,6 +120,11 @@ def test_a_step_of_the_users_is_told_of_a_field_that_is_left_out():
     with pytest.warns(UserWarning, match="'words' is left out. A sparse"):
         found = evaluate(build(), {"x": X, "words": scipy.sparse.eye(30)}, lambda _, batch: {"fields": len(batch)})
     assert found == {"fields": 1}
+
+
+def test_columns_in_another_order_get_a_warning():
+    with pytest.warns(UserWarning, match="same columns in another order"):
+        bare_fit(build(), (TABLE, Y), (TABLE.iloc[:, ::-1], Y), num_epochs=1)
 
 
 def test_missing_values_are_named():

@@ -183,6 +183,28 @@ def test_grain_examples_are_drawn_anew_in_each_epoch():
     assert_reshuffles_and_resumes(lambda _: noisy(), expected, steps=(2, 4, 6), batch_size=SIZE)
 
 
+@pytest.mark.parametrize("form", ["examples", "batches", "stream", "limited stream"])
+def test_a_split_of_a_grain_shuffle_keeps_its_examples(form):
+    shuffled = grain.MapDataset.source(list(zip(X, Y, strict=True))).shuffle(0)
+    data = {
+        "examples": Batches(shuffled[:12], SIZE),
+        "batches": shuffled[:12].shuffle(1).batch(SIZE),
+        "stream": shuffled[:12].shuffle(1).to_iter_dataset().batch(SIZE),
+        "limited stream": grain.experimental.LimitIterDataset(shuffled.to_iter_dataset(), 12).batch(SIZE),
+    }
+    epochs = np.reshape(order(data[form]), (EPOCHS, 12)).tolist()
+    assert all(set(epoch) == set(flat(shuffled[:12])) for epoch in epochs)
+    assert (epochs[0] == epochs[1]) == (form == "limited stream")
+
+
+def test_a_split_of_a_hugging_face_shuffle_keeps_its_examples():
+    stream = datasets.Dataset.from_dict({"x": X, "y": Y}).to_iterable_dataset(num_shards=4)
+    with pytest.warns(UserWarning, match="set_epoch is not called"):
+        assert order(stream.shuffle(0).take(12), batch_size=SIZE) == flat(stream.shuffle(0).take(12)) * EPOCHS
+    epochs = np.reshape(order(stream.take(12).shuffle(0), batch_size=SIZE), (EPOCHS, 12)).tolist()
+    assert epochs[0] != epochs[1] and all(set(epoch) == set(range(12)) for epoch in epochs)
+
+
 def test_a_random_map_on_a_grain_stream_is_drawn_anew():
     stream = grain.MapDataset.range(COUNT).to_iter_dataset()
     noise = stream.random_map(lambda i, random: (random.random(1, np.float32), Y[i]), seed=0)

@@ -1,5 +1,6 @@
 """Models are called as their signatures ask, in `fit`, `evaluate`, `predict`, `find_lr` and `export` alike."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -128,6 +129,50 @@ def test_use_running_average_is_set_and_a_frozen_layer_keeps_its_statistics():
     only_layer = nnx.Optimizer(frozen, optax.sgd(0.1), wrt=nnx.All(nnx.Param, nnx.PathContains("layer")))
     bare_fit(frozen, [DATA], None, only_layer, num_epochs=1)
     assert not frozen.norm.mean[...].any()
+
+
+class Doubling(nnx.Module):
+    def __call__(self, x, train=False):
+        return x * (1 + train)
+
+
+def test_every_layer_of_a_sequential_gets_its_flag():
+    model = nnx.Sequential(linear(), Doubling(), nnx.Sequential(nnx.Dropout(0.0), Doubling()))
+    found, logits = bare_fit(model, DATA, DATA, optax.sgd(0.0), num_epochs=1).metrics, linear()(X)
+    assert found["train/loss"] == pytest.approx(numpy_scores(4 * logits, Y)["loss"])
+    assert found["test/loss"] == pytest.approx(numpy_scores(logits, Y)["loss"])
+
+
+def test_a_flag_that_cannot_be_set_gets_a_warning():
+    wrapper = model_with(lambda self, x, **options: self.inner(self.layer(x), **options))
+    wrapper.inner = Doubling()
+    with pytest.warns(UserWarning, match="Doubling takes train=, and Model.__call__ does not name it"):
+        predict(wrapper, X)
+    jitted = model_with(nnx.jit(lambda self, x, deterministic=None: self.dropout(x, deterministic=deterministic)))
+    with pytest.warns(UserWarning, match="is jitted and cannot take"):
+        np.testing.assert_array_equal(predict(jitted, X), X)
+
+
+@pytest.mark.parametrize("flag", ["use_running_average", "train"])
+def test_frozen_statistics_stay_or_their_change_is_named(flag):
+    calls = {
+        "use_running_average": lambda self, x, use_running_average=True: self.layer(self.norm(x, use_running_average)),
+        "train": lambda self, x, train=False: self.layer(self.norm(x, not train)),
+    }
+    model = model_with(calls[flag])
+    model.norm = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.All(nnx.Param, nnx.PathContains("layer")))
+    with pytest.warns(UserWarning, match="norm has nothing to train") if flag == "train" else nullcontext():
+        bare_fit(model, DATA, None, optimizer, num_epochs=1)
+    assert model.norm.mean[...].any() == (flag == "train")
+
+
+def test_a_set_view_that_is_about_something_else_is_left_alone():
+    class Camera(Net):
+        def set_view(self, angle):
+            raise AssertionError
+
+    np.testing.assert_allclose(predict(Camera(), X), Net()(X), atol=1e-6)
 
 
 def two(self, a, b):

@@ -1,5 +1,7 @@
 """What is measured follows from the loss and from all the labels, and its numbers are NumPy's."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +73,7 @@ def test_padding_that_comes_late_in_a_stream(how):
 
 def test_a_label_that_is_no_class_and_that_the_loss_counts_is_named():
     late = stream((TOKENS, np.where(REAL, TOKEN_LABELS, -100)), 4)
-    with pytest.warns(UserWarning, match="label -100 is none of the 200 classes.*loss_fn counts it"):
+    with pytest.warns(UserWarning, match="label -100 is no class.*the loss counts it"):
         evaluate(linear(6, 200), late, loss_fn=cross_entropy)
 
 
@@ -132,13 +134,95 @@ def contrastive(embeddings, labels):
     ids=["hardest examples", "distillation", "hinge", "least squares", "a regression on counts", "embeddings"],
 )
 def test_whole_numbers_are_classes_only_if_the_loss_takes_them_so(loss_fn, are_classes):
-    found = evaluate(linear(), DATA, loss_fn=loss_fn, batch_size=16)
+    with nullcontext() if are_classes else pytest.warns(UserWarning, match="No accuracy is reported"):
+        found = evaluate(linear(), DATA, loss_fn=loss_fn, batch_size=16)
     assert found.get("accuracy") == (numpy_scores(linear()(X), Y)["accuracy"] if are_classes else None)
 
 
 def test_a_loss_that_shifts_its_labels_gets_no_accuracy_on_the_unshifted_ones():
-    found = evaluate(linear(6, 4), (TOKENS, TOKEN_LABELS), loss_fn=lambda z, y: cross_entropy(z[:, :-1], y[:, 1:]))
+    with pytest.warns(UserWarning, match="No accuracy is reported"):
+        found = evaluate(linear(6, 4), (TOKENS, TOKEN_LABELS), loss_fn=shifted)
     assert list(found) == ["loss"]
+
+
+def test_an_accuracy_that_the_user_asks_for_by_name_is_reported():
+    def ordinal(logits, labels):
+        return (jax.nn.softmax(logits) @ jnp.arange(3.0) - labels) ** 2
+
+    run = bare_fit(linear(), DATA, DATA, optax.sgd(0.1), ordinal, 1, best=Best("accuracy"))
+    assert run.best.value == numpy_scores(run.model(X), Y)["accuracy"]
+    with pytest.warns(UserWarning, match="is no accuracy"):
+        run = bare_fit(
+            linear(),
+            DATA,
+            DATA,
+            num_epochs=1,
+            eval_step=lambda m, b: objective(m, b, None),
+            best=Best("accuracy", mode="min"),
+        )
+    assert run.best.value == pytest.approx(numpy_scores(run.model(X), Y)["loss"])
+
+
+def shifted(logits, labels):
+    return cross_entropy(logits[:, :-1], labels[:, 1:])
+
+
+def by_class(logits, labels):
+    weights = jnp.where(labels == 2, 5.0, 1.0)
+    return (weights * each_loss(logits, labels)).sum() / weights.sum()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{"loss_fn": shifted}, {"loss_fn": by_class}, {"eval_step": objective}],
+    ids=["shifted", "by class", "objective"],
+)
+def test_padding_that_cannot_be_taken_out_of_a_loss_is_named(how):
+    with pytest.warns(UserWarning, match="label -100 is no class|No accuracy") as said:
+        evaluate(linear(6, 200), (TOKENS, np.where(REAL, TOKEN_LABELS, -100)), **how)
+    assert "label -100" in str(said[-1].message)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("loss_fn", [None, optax.sigmoid_binary_cross_entropy])
+def test_tags_of_minus_100_are_left_out(columns, loss_fn):
+    model, tags = linear(6, columns), np.where(X[:, 3 : 3 + columns] > 1, -100, TAGS[:, :columns])
+    logits, known = np.asarray(model(X), np.float64)[tags >= 0], tags[tags >= 0]
+    expected = {"loss": np.mean(np.logaddexp(0, logits) - known * logits), "accuracy": np.mean((logits > 0) == known)}
+    assert evaluate(model, (X, tags), loss_fn=loss_fn, batch_size=16) == pytest.approx(expected, rel=1e-5)
+
+
+def test_padding_is_left_out_beside_a_penalty_and_among_several_outputs():
+    def loss_fn(outputs, labels):
+        logits, activity = outputs
+        total, count = jax.tree.leaves(masked_mean(0)(logits, labels))
+        penalty = 1e-4 * (jax.nn.logsumexp(logits, -1) ** 2).mean() + activity
+        return total.sum() / count.sum() + penalty, {"confusion": metrics.confusion_matrix(logits, labels)}
+
+    model = nnx.Sequential(linear(6, 4), lambda logits: (logits, logits.mean()))
+    assert evaluate(model, (TOKENS, TOKEN_LABELS * REAL), loss_fn=loss_fn)["confusion"].sum() == REAL.sum()
+    found = evaluate(
+        model, in_batches((TOKENS, np.where(REAL, TOKEN_LABELS, -100)), 4), loss_fn=lambda o, y: cross_entropy(o[0], y)
+    )
+    assert found == pytest.approx({"loss": token_scores(model.layers[0])["loss"]}, rel=1e-5)
+
+
+def test_the_task_is_one_for_all_sets_whatever_their_dtypes_and_fields():
+    single = TAGS.sum(1) == 1
+    test = {"x": X[single], "y": TAGS[single].astype(int), "sample_weight": np.ones(single.sum())}
+    run = bare_fit(linear(), (X, TAGS), test, num_epochs=1)
+    assert run.metrics["test/accuracy"] == pytest.approx(np.mean((run.model(X[single]) > 0) == TAGS[single]))
+
+
+def test_an_iterator_whose_first_batch_must_decide_says_so():
+    with pytest.warns(UserWarning, match="its first batch decides"):
+        evaluate(linear(), iter(in_batches((X, TAGS))), loss_fn=optax.sigmoid_binary_cross_entropy)
+
+
+@pytest.mark.parametrize("how", [{"loss_fn": cross_entropy}, {"eval_step": objective}])
+def test_the_job_is_worked_out_under_disable_jit_too(how):
+    with jax.disable_jit():
+        assert evaluate(linear(), DATA, **how) == pytest.approx(numpy_scores(linear()(X), Y))
 
 
 FORMS = {"arrays": lambda data: data, "list": lambda data: in_batches(data, 8), "stream": lambda data: stream(data, 8)}
@@ -235,7 +319,6 @@ def test_weights_on_a_regression():
 @pytest.mark.parametrize(
     ("weights", "loss_fn", "message"),
     [
-        (WEIGHTS, contrastive, "cannot be applied to contrastive"),
         (-WEIGHTS, None, "finite and not negative"),
         (np.ones((48, 2)), None, r"shape \(48, 2\), and must have a weight for each example"),
     ],
@@ -243,6 +326,42 @@ def test_weights_on_a_regression():
 def test_weights_that_cannot_be_applied_are_refused(weights, loss_fn, message):
     with pytest.raises(ValueError, match=message):
         evaluate(linear(), {"x": X, "y": Y, "sample_weight": weights}, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "labels"),
+    [
+        (contrastive, Y),
+        (by_class, np.sort(Y)),
+        (lambda z, y: each_loss(z, y).sum(), Y),
+        (lambda z, y: jnp.sqrt(metrics.mse(z, y)), X[:, 3:] + 1000),
+    ],
+    ids=["pairs", "by class", "sum", "root"],
+)
+def test_a_loss_that_is_no_mean_over_examples_stays_as_it_is(loss_fn, labels):
+    with pytest.warns(UserWarning, match="sample_weight is ignored|No accuracy") as said:
+        found = evaluate(linear(), {"x": X, "y": labels, "sample_weight": WEIGHTS}, loss_fn=loss_fn)
+    assert "sample_weight" in str(said[-1].message)
+    assert found["loss"] == pytest.approx(float(loss_fn(linear()(X), labels)), rel=1e-5)
+
+
+def test_a_loss_that_stops_being_a_mean_in_a_later_batch_gets_a_warning():
+    def of_known(outputs, targets):
+        known = targets[:, 0] != 9
+        return (((outputs - targets) ** 2).mean(-1) * known).sum() / jnp.maximum(known.sum(), 1)
+
+    data = {"x": X, "y": np.where(np.arange(48)[:, None] > 40, 9, X[:, 3:]), "sample_weight": np.ones(48)}
+    with pytest.warns(UserWarning, match="For some batches, of_known is not the mean"):
+        assert list(evaluate(linear(), data, loss_fn=of_known, batch_size=16)) == ["loss"]
+
+
+def test_a_tally_beside_weights_says_that_it_is_unweighted():
+    def loss_fn(logits, labels):
+        return each_loss(logits, labels), {"mean": metrics.tally(nnx.metrics.Average(), values=logits)}
+
+    with pytest.warns(UserWarning, match="tally cannot be weighted"):
+        found = evaluate(linear(), {"x": X, "y": Y, "sample_weight": WEIGHTS}, loss_fn=loss_fn)
+    assert found["mean"] == pytest.approx(float(linear()(X).mean()), rel=1e-4)
 
 
 def test_labels_that_count_where_the_attention_mask_is_0_get_a_warning():
