@@ -16,13 +16,13 @@ test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m slow
 
 # The tests on the latest release of every dependency, past the cap on JAX, in an environment of their own.
-# It is not a part of CI. When it passes, the cap in pyproject.toml can be raised.
+# It is not a part of CI. When it passes, the cap in pyproject.toml and in nnxfit/_compat/jaxprs.py can be raised.
 test-latest:
 	$(PYTHON) -m venv --clear $(VENV)-latest
 	$(VENV)-latest/bin/python -m pip install --quiet --editable ".[test]"
 	$(VENV)-latest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts jax jaxlib flax optax orbax-checkpoint
 	$(VENV)-latest/bin/python -m pip list | grep -E '^(jax|flax|optax|orbax.checkpoint) '
-	$(VENV)-latest/bin/python -m pytest -n 2 -m "not slow"
+	NNXFIT_TRUST_JAX=1 $(VENV)-latest/bin/python -m pytest -n 2 -m "not slow"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

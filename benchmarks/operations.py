@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import jaxprs
-from nnxfit._engine import cpu
+from nnxfit._compat import cpu, jaxprs
 
 STEPS = 4
 random = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from nnxfit._checkpoint.model import load_ckpt, save_ckpt
 from nnxfit._engine.fsdp import fsdp
 from nnxfit._export import export
 from nnxfit._fit.fit import fit
-from nnxfit._fit.reopen import load_run
+from nnxfit._fit.load_run import load_run
 from nnxfit._inference import evaluate, predict
 from nnxfit._loop.period import Period
 from nnxfit._loop.run import Run

@@ -10,6 +10,7 @@ from flax import nnx
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._engine.fast_runner import FastRunner, why_not_fast
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.predictor import outputs
 from nnxfit._engine.runner import Runner
@@ -50,7 +51,7 @@ def evaluate(
     graph, state, layout = _placed(model)
     job = Planner(model, layout, batch_size).describe(None, [Scored(data, "data", eval_step, max_batches)], loss_fn)
     ((source, step, check),) = job.scoring
-    scorer = Scorer(source, Runner(step, layout, Stopwatch(), trains=False, check=check), max_batches)
+    scorer = Scorer(source, (Runner if why_not_fast() else FastRunner)(step, check, layout, Stopwatch()), max_batches)
     scorer.prepare(graph, state)
     return scorer(graph, state, Moment())
 

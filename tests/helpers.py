@@ -145,7 +145,7 @@ def compilations():
 
 
 def environment(**variables):
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | variables
 
 
 def python(*arguments, returncode=0, timeout=540, **variables):

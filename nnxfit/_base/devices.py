@@ -64,6 +64,12 @@ def to_host(arrays: Sequence[Any]) -> list[np.ndarray]:
     return [np.array(_whole(array)) for array in arrays]
 
 
+def from_host(arrays: Sequence[np.ndarray]) -> list[jax.Array]:
+    """Arrays on the default device, which any other can be mixed with."""
+    with jax.set_mesh(None):
+        return jax.device_put(list(arrays))
+
+
 def _whole(array: Any) -> Any:
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array

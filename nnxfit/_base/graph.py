@@ -1,7 +1,9 @@
 """NNX objects as one static structure and a flat list of plain arrays."""
 
+import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,7 +12,8 @@ from flax import nnx
 from nnxfit._base.modes import FLAGS, set_mode
 from nnxfit._base.text import some
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
+Path = KeyPath
 Arrays = list[Any]
 
 
@@ -24,8 +27,8 @@ def path_of(keys: Sequence[Any]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != boxed)
 
 
-def by_path(tree: Any) -> dict[Path, Any]:
-    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+def by_path(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> dict[Path, Any]:
+    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def without_intermediates(node: Any) -> Any:
@@ -51,13 +54,31 @@ class Graph:
     def __init__(self, node: Any) -> None:
         self._graphdef, self._state = nnx.split(node)
         leaves, self._treedef = jax.tree.flatten_with_path(self._state)
-        self.paths = [path_of(keys) for keys, _ in leaves]
-        self.boxed_paths = [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys, _ in leaves]
+        self._keys = [keys for keys, _ in leaves]
         self._key_impls = {i: _key_impl(leaf) for i, (_, leaf) in enumerate(leaves) if is_key(leaf)}
         self.arrays: Arrays = [_plain(leaf) for _, leaf in leaves]
 
+    @cached_property
+    def paths(self) -> list[KeyPath]:
+        return list(map(path_of, self._keys))
+
+    @cached_property
+    def boxed_paths(self) -> list[KeyPath]:
+        """With the `value` that a Variable adds."""
+        return [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys in self._keys]
+
+    @property
+    def structure(self) -> Hashable:
+        return self._graphdef, self._treedef
+
     def same_structure(self, other: "Graph") -> bool:
-        return (self._graphdef, self._treedef) == (other._graphdef, other._treedef)
+        return self.structure == other.structure
+
+    def without_arrays(self) -> "Graph":
+        """A copy that holds only their types, and so keeps no memory alive."""
+        graph, types = copy.copy(self), types_of(self.arrays)
+        vars(graph).update(arrays=types, _state=jax.tree.unflatten(self._treedef, types))
+        return graph
 
     def select(self, only: Any) -> list[int]:
         """The positions of the arrays that an NNX filter picks."""

@@ -1,8 +1,11 @@
 """Text for people to read."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def printable(text: Any) -> str:
@@ -31,6 +34,10 @@ def some(items: Iterable[str], most: int = 4, separator: str = ", ") -> str:
     return printable(separator.join(items[:most])) + more
 
 
+def short_path(path: Path) -> str:
+    return place(path)
+
+
 def place(path: Path) -> str:
     """A path, relative to the working directory where it lies below it."""
     here = Path.cwd()
@@ -42,3 +49,14 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def add_uniquely(metrics: dict[str, T], name: str, value: T) -> str:
+    """Adds a metric and gives its name. One that is taken gets a prime, so that neither value is lost."""
+    free = name
+    while free in metrics:
+        free += "'"
+    if free != name:
+        warnings.warn(f"Two metrics are named {name!r}, so the later is logged as {free!r}.", stacklevel=1)
+    metrics[free] = value
+    return free

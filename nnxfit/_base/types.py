@@ -1,6 +1,9 @@
 """Names for the types that Python cannot spell."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
+
+from flax import nnx
 
 # Arrays, alone or nested in tuples and dicts.
 PyTree: TypeAlias = Any
@@ -10,3 +13,5 @@ Data: TypeAlias = Any
 RawItem: TypeAlias = Any
 Json: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
+Metric: TypeAlias = Any  # a float, or an array or a list of them
+Optimizers: TypeAlias = nnx.Optimizer | Sequence[nnx.Optimizer] | Mapping[str, nnx.Optimizer]

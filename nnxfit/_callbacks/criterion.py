@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 from nnxfit._base import checks
 from nnxfit._base.files import Row
@@ -14,7 +13,7 @@ _HIGHER = re.compile(
 )
 
 
-def check_settings(metric: Any, mode: Any) -> None:
+def check_settings(metric: object, mode: object) -> None:
     if metric is not None and not isinstance(metric, str):
         raise TypeError(f"metric must be a name such as 'accuracy' or 'test/loss', got {checks.brief(metric)}.")
     if mode not in (None, "min", "max"):
@@ -81,6 +80,12 @@ class Criterion:
         if isinstance(value, list):
             raise ValueError(f"{self.name!r} is an array, and only a single number can rank models.")
         return value
+
+    def describe(self) -> str | None:
+        """Which model is kept, once that is known."""
+        if self.name is None:
+            return None if self.has_metric else "the final model"
+        return f"the model with the {'highest' if self.mode == 'max' else 'lowest'} {self.name}"
 
     def merit(self, value: float) -> float:
         """Higher is better, and NaN is worst."""

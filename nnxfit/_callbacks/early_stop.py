@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from nnxfit._base.types import Json
 from nnxfit._callbacks.criterion import Criterion, check_settings
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.period import Period, Progress, as_period, reached
 from nnxfit._loop.run import Run
+from nnxfit._loop.state import Boundary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,29 +37,23 @@ class EarlyStop:
 
 class StopEarly(Action):
     stage = Stage.EARLY_STOP
-    key = "early stop"
 
-    def __init__(self, settings: EarlyStop, criterion: Criterion) -> None:
-        if not criterion.has_metric:
-            raise ValueError("EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'.")
-        self.criterion, self._min_delta = criterion, settings.min_delta
-        self._patience = as_period("patience", settings.patience)
-        self._merit, self._improved_at, self._batches_then = -math.inf, Progress(), 0
+    def __init__(self, settings: EarlyStop, criterion: Criterion, run: Run, key: str, saved: Json) -> None:
+        self.key, self._criterion, self._run = key, criterion, run
+        self._patience, self._min_delta = as_period("patience", settings.patience), settings.min_delta
+        saved = saved or (-math.inf, (), 0)
+        self._merit, self._improved_at, self._batches_then = float(saved[0]), Progress(*saved[1]), int(saved[2])
 
-    def act(self, run: Run) -> None:
-        if (value := self.criterion.read(run._row or {})) is None:
+    def act(self, at: Boundary) -> None:
+        if (value := self._criterion.read(at.row)) is None:
             return
-        if (merit := self.criterion.merit(value)) > self._merit + self._min_delta:
-            self._merit, self._improved_at = merit, run._done
-            self._batches_then = run._batches
+        if (merit := self._criterion.merit(value)) > self._merit + self._min_delta:
+            self._merit, self._improved_at, self._batches_then = merit, at.done, at.batches
             return
-        # An epoch since an improvement is over when the run is as far into the next.
-        done = run._done._replace(epochs=run._done.epochs - (run._batches < self._batches_then))
+        # Patience in epochs counts from the step of the last improvement, not from the start of that epoch.
+        done = at.done._replace(epochs=at.done.epochs - (at.batches < self._batches_then))
         if reached(self._patience, done, since=self._improved_at):
-            run.stop()
+            self._run.stop()
 
-    def state(self) -> Any:
+    def state(self) -> Json:
         return [self._merit, self._improved_at, self._batches_then]
-
-    def restore(self, state: Any) -> None:
-        self._merit, self._improved_at, self._batches_then = state[0], Progress(*state[1]), state[2]

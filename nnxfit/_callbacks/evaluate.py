@@ -1,13 +1,26 @@
 """Scoring data sets during a run."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from nnxfit._base import checks
+from flax import nnx
+
+from nnxfit._base import checks, devices
+from nnxfit._base.graph import Arrays, Graph
+from nnxfit._base.types import Data, PyTree
+from nnxfit._checkpoint.store import HostArrays
+from nnxfit._engine.engine import Engine
+from nnxfit._engine.scorer import Moment, Scorer
 from nnxfit._loop.actions import Action, Stage
+from nnxfit._loop.checkpointer import refuse_nan
 from nnxfit._loop.period import Period, as_period
-from nnxfit._loop.run import Run
+from nnxfit._loop.signals import Interrupted, Signals
+from nnxfit._loop.state import Boundary
+
+# After a signal, an evaluation that takes longer than this is dropped, and done when the run resumes.
+_SECONDS_OF_SCORING_AFTER_A_SIGNAL = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +35,8 @@ class Evaluate:
         max_batches: scores only the first batches, for a quick look.
     """
 
-    data: Any
-    eval_step: Callable[..., Any] | None = None
+    data: Data
+    eval_step: Callable[..., PyTree] | None = None
     _: KW_ONLY
     every: Period | int
     name: str
@@ -41,11 +54,61 @@ class Evaluate:
             object.__setattr__(self, "max_batches", checks.whole("max_batches", self.max_batches))
 
 
+class Evaluator:
+    """Scores the run's data sets, each by its own scorer.
+
+    Args:
+        fraction: gives the part of the run that is done at a step.
+    """
+
+    def __init__(
+        self, engine: Engine, scorers: Mapping[str, Scorer], signals: Signals, fraction: Callable[[Boundary], float]
+    ) -> None:
+        self._engine, self._scorers, self._signals, self._fraction = engine, scorers, signals, fraction
+        self._scored: dict[str, tuple[Graph, Arrays]] = {}  # at the present step
+
+    def prepare(self) -> dict[str, list[str] | None]:
+        """Traces the steps, and gives the names of each set's metrics where they can be known yet."""
+        return {name: scorer.prepare(*self._engine.scored_model()) for name, scorer in self._scorers.items()}
+
+    def prepare_short_batches(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.prepare_short_batch()
+        self._engine.state.expose()
+
+    def score(self, name: str, at: Boundary) -> None:
+        started = time.monotonic()
+
+        @contextmanager
+        def reading() -> Iterator[None]:
+            if self._signals.interrupts_all and time.monotonic() - started > _SECONDS_OF_SCORING_AFTER_A_SIGNAL:
+                raise Interrupted
+            with self._signals.interruptible():
+                yield
+
+        graph, arrays = self._scored[name] = self._engine.scored_model()
+        moment = Moment(at.done.steps, at.epoch, self._fraction(at), self._engine.seed)
+        values = self._scorers[name](graph, arrays, moment, reading)
+        at.record(f"the set {name}", {f"{name}/{metric}": value for metric, value in values.items()})
+
+    def weights(self, metric: str | None, step: int) -> HostArrays:
+        """Exactly the model that this metric was measured on, even if a callback has changed it since."""
+        scored = (each for name, each in self._scored.items() if (metric or "").startswith(f"{name}/"))
+        graph, arrays = next(scored, None) or self._engine.scored_model()
+        weights, unsaved = devices.to_host(arrays), set(graph.select(nnx.Intermediate))
+        refuse_nan(graph, weights, step)
+        return {path: weights[i] for i, path in enumerate(graph.paths) if i not in unsaved}
+
+    def forget(self) -> None:
+        """Lets go of the models that were scored at this step."""
+        self._scored.clear()
+
+
 class Score(Action):
     stage = Stage.EVALUATE
 
-    def __init__(self, name: str, every: Period, score: Callable[[], dict[str, Any]]) -> None:
-        self.key, self.every, self._name, self._score = f"evaluate {name}", every, name, score
+    def __init__(self, settings: Evaluate, evaluator: Evaluator) -> None:
+        self.every, self._name, self._evaluator = as_period("every", settings.every), settings.name, evaluator
 
-    def act(self, run: Run) -> None:
-        run._record(self._name, self._score())
+    def act(self, at: Boundary) -> None:
+        self._evaluator.score(self._name, at)

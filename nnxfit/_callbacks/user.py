@@ -3,15 +3,17 @@
 import base64
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from nnxfit._base import checks
+from nnxfit._base.types import Json
+from nnxfit._engine.engine import Engine
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.period import Period, as_period
 from nnxfit._loop.run import Run
+from nnxfit._loop.state import Boundary
 
 MAX_STATE_DEPTH = 32
 MAX_STATE_ARRAY_BYTES = 16 * 2**20
@@ -31,7 +33,7 @@ class Callback:
         after: leaves out the calls before this much training is done.
     """
 
-    fn: Callable[[Run], Any]
+    fn: Callable[[Run], object]
     _: KW_ONLY
     every: Period | int
     after: Period | int | None = None
@@ -48,25 +50,26 @@ class Callback:
 class CallUser(Action):
     stage = Stage.CALLBACK
 
-    def __init__(self, callback: Callback) -> None:
-        self._fn: Any = callback.fn
-        self.key = "callback " + getattr(self._fn, "__name__", type(self._fn).__name__)
+    def __init__(self, callback: Callback, run: Run, engine: Engine, key: str, saved: Json) -> None:
+        self.key, self._fn, self._run, self._engine = key, callback.fn, run, engine
         self.every = as_period("every", callback.every)
         self.after = None if callback.after is None else as_period("after", callback.after)
-        self.state()  # refuses, before any training, a state that could not be saved
+        if saved is not None and hasattr(self._fn, "load_state_dict"):
+            self._fn.load_state_dict(_decode(saved))
 
-    def act(self, run: Run) -> None:
-        self._fn(run)
+    def act(self, at: Boundary) -> None:
+        self._engine.state.lend(lambda: self._fn(self._run))
+        self._engine.bind()
 
-    def state(self) -> Any:
-        return _encode(self._fn.state_dict(), 0) if hasattr(self._fn, "state_dict") else None
-
-    def restore(self, state: Any) -> None:
-        if hasattr(self._fn, "load_state_dict"):
-            self._fn.load_state_dict(_decode(state))
+    def state(self) -> Json:
+        return saved_state(self._fn)
 
 
-def _encode(value: Any, depth: int) -> Any:
+def saved_state(fn: object) -> Json:
+    return _encode(fn.state_dict(), 0) if hasattr(fn, "state_dict") else None
+
+
+def _encode(value: object, depth: int) -> Json:
     if depth > MAX_STATE_DEPTH:
         raise ValueError(f"A callback's state may be nested at most {MAX_STATE_DEPTH} deep.")
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
@@ -87,7 +90,7 @@ def _encode(value: Any, depth: int) -> Any:
     )
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Json) -> object:
     match value:
         case {"array": [dtype, shape, content]}:
             return np.frombuffer(base64.b64decode(content), jax.numpy.dtype(dtype)).reshape(shape).copy()[()]

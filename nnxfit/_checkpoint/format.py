@@ -148,3 +148,6 @@ def _checksum(path: Path) -> list[int]:
         while chunk := file.read(2**22):
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
     return [size, crc]
+
+
+SavedCheckpoint = Checkpoint

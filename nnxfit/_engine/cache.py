@@ -20,6 +20,8 @@ _lock = threading.Lock()
 
 def compiled(key: Hashable, lower: Callable[[], Any]) -> Future[Any]:
     """The program of this key. A new one compiles in the background, while Python traces the next."""
+    # A program is also compiled under JAX's options of the moment, such as the default precision.
+    key = (key, repr(jax.config.values))
     with _lock:
         known = _programs.pop(key, None)
         if known is None or (known.done() and known.exception()):

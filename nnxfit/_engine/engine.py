@@ -1,23 +1,16 @@
-"""The owner of a run's state."""
+"""Running training steps, a few calls ahead of the device."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
-from nnxfit._base import devices, modes
-from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, without_sown
-from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._engine.layout import Check, Layout
-from nnxfit._engine.ledger import Totals, fetch
-from nnxfit._engine.program import Schedule
+from nnxfit._base import devices
+from nnxfit._base.graph import Arrays, Graph, eval_graph
+from nnxfit._engine.accumulator import Totals, fetch
+from nnxfit._engine.program import StepRange
 from nnxfit._engine.runner import Runner
-from nnxfit._steps.complete import Step, named_optimizers
+from nnxfit._engine.state import TrainState
+from nnxfit._steps.complete import named_optimizers
 from nnxfit.data._fields import BatchSpec
 from nnxfit.optim._average import has_average, swap_in_average
 
@@ -26,44 +19,32 @@ _CALLS_IN_FLIGHT = 2
 
 
 class Engine:
-    """Trains a private copy of the model and optimizer, whose buffers each call reuses.
+    """Owns the state, and the training metrics that have added up on the device since the last row."""
 
-    The user's own objects are brought up to date by `lend` and `hand_back` alone.
-    """
-
-    def __init__(
-        self,
-        model: nnx.Module,
-        optimizer: Any,
-        step: Step,
-        *,
-        set_mode: Callable[[nnx.Module], None],
-        check: Check | None,
-        layout: Layout,
-        seed: int,
-        steps_per_call: int | None,
-        watch: Stopwatch,
-    ) -> None:
-        self.model, self.optimizer, self.seed, self._set_mode = model, optimizer, seed, set_mode
-        self.graph = self._split()
-        require_concrete(self.graph)
-        self.layout = layout
-        self.runner = Runner(step, self.layout, watch, trains=True, check=check, steps_per_call=steps_per_call)
-        self.totals: Totals | None = None
+    def __init__(self, state: TrainState, runner: Runner, seed: int, totals: Totals | None) -> None:
+        self.state, self.runner, self.seed = state, runner, seed
+        self.totals = totals and runner.layout.replicate(totals)
         self._in_flight: deque[tuple[int, Totals]] = deque()
-        self._restore_mode: Callable[[], None] | None = None  # set while the objects are lent
-        self._averages = any(map(has_average, named_optimizers(optimizer).values()))
-        self.adopt(self.graph.arrays, self.layout.shardings(self.graph, trains=True))
+        self._averages = any(map(has_average, named_optimizers(state.optimizer).values()))
+        self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
+        self._traces = 0
+        self.bind()
 
-    def adopt(self, arrays: Arrays, shardings: list[Any]) -> None:
-        self.state = devices.place(arrays, shardings, copy=True)
-        self.runner.bind(self.graph, self.state)
+    def bind(self) -> None:
+        """Tells the runner what the state is. A callback may have changed that."""
+        self.runner.bind(self.state.graph, self.state.arrays)
 
     def train(self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray) -> None:
         """Starts a step for each value of `progress`, from slot `start` of a block on."""
-        steps = np.arange(step, step + len(progress))
-        schedule = Schedule.of(len(block[0]), start, epoch, self.seed, steps, steps, progress)
-        self.state, self.totals = self.runner.run(self.state, self.totals, spec, block, schedule)
+        state, steps = self.state, np.arange(step, step + len(progress))
+        overwritten = self.runner.overwritten(spec)
+        if self._traces != self.runner.traces:  # the user's code has run, and may have closed over the state
+            self._traces = self.runner.traces
+            state.expose()
+        state.make_private(overwritten)
+        steps_to_run = StepRange.of(len(block[0]), start, epoch, self.seed, steps, steps, progress)
+        changes, self.totals = self.runner.run(state.arrays, self.totals, spec, block, steps_to_run)
+        state.update(changes)
         self._in_flight.append((step + len(progress), self.totals))
 
     def keep_pace(self) -> tuple[int, Totals] | None:
@@ -77,74 +58,26 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._in_flight or self._in_flight[-1][1].high.is_ready()
 
-    def settle(self) -> Totals | None:
-        """Waits for every call, and gives the totals since they were last cleared."""
+    def wait(self) -> Totals | None:
+        """Waits for every call, and gives the totals since they were last reset."""
         self._in_flight.clear()
         return None if self.totals is None else fetch(self.totals)
 
-    @cached_property
-    def scored_graph(self) -> Graph:
-        return eval_graph(self.model)
+    def reset_totals(self) -> None:
+        self.totals = None
 
-    def scored_arrays(self) -> Arrays:
-        """The model's arrays as they are scored and kept: averaged, where an optimizer keeps an average."""
-        own = self.state[: len(self.scored_graph.paths)]
+    def scored_model(self) -> tuple[Graph, Arrays]:
+        """The model as it is scored and kept: in eval mode, and averaged where an optimizer keeps an average."""
+        state = self.state
+        if self._scored_graph[0] is not state.graph:
+            self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
+        graph = self._scored_graph[1]
+        own = self.runner.typed(state.arrays)[: len(graph.paths)]
+        state.expose(len(own))
         if not self._averages:
-            return own
-        with self.layout.active():
-            model, optimizer = self.graph.merge(self.state)
+            return graph, own
+        with self.runner.layout.active():
+            model, optimizer = state.graph.merge(state.arrays)
             for each in named_optimizers(optimizer).values():
                 swap_in_average(model, each)
-            return devices.place(self.scored_graph.read(model, own), [array.sharding for array in own])
-
-    def lend(self) -> None:
-        """Brings the user's objects up to date for a callback.
-
-        The model is lent in eval mode, so that calling it disturbs neither statistics nor random streams.
-        """
-        if self._restore_mode is None:
-            self._write()
-            self._restore_mode = modes.set_eval_mode_for_now(self.model)
-
-    def take_up(self) -> None:
-        """Takes over whatever a callback has changed in the lent objects."""
-        if self._end_loan():
-            self.reread()
-
-    def reread(self) -> None:
-        graph = self._split()
-        if not graph.same_structure(self.graph):
-            self.graph = graph
-            vars(self).pop("scored_graph", None)
-        self.adopt(graph.arrays, self.layout.shardings(graph, trains=True))
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """On every way out, the user's objects get the last state, unless the device has lost it."""
-        try:
-            yield
-        finally:
-            self._end_loan()
-            if self.is_intact():
-                self._write()
-
-    def is_intact(self) -> bool:
-        try:
-            jax.block_until_ready(self.state)
-        except (RuntimeError, ValueError):
-            return False
-        return True
-
-    def _split(self) -> Graph:
-        objects = without_sown((self.model, self.optimizer))
-        self._set_mode(objects[0])
-        return Graph(objects)
-
-    def _write(self) -> None:
-        self.graph.write((self.model, self.optimizer), self.layout.for_user(self.state))
-
-    def _end_loan(self) -> bool:
-        restore, self._restore_mode = self._restore_mode, None
-        if restore is not None:
-            restore()
-        return restore is not None
+            return graph, devices.place(graph.read(model, own), [array.sharding for array in own])

@@ -92,7 +92,7 @@ class Layout:
                 return jax.device_put(arrays, [NamedSharding(self._home, spec) for spec in specs])
         if any(map(devices.spec_of, arrays)):
             return arrays
-        return jax.device_put(devices.to_host(arrays))
+        return devices.from_host(devices.to_host(arrays))
 
     def replicate(self, tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)

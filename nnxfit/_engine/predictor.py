@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnxfit._base import devices, jaxprs
+from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
-from nnxfit._engine import cache, scatter
+from nnxfit._compat import jaxprs, scatter
+from nnxfit._engine import cache
+from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.call import Call
 from nnxfit.data._fields import BatchSpec
@@ -20,7 +22,7 @@ def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Lay
     """The model's outputs on the host, batch by batch."""
     programs: dict[BatchSpec, Any] = {}
     pending: deque[tuple[Any, BatchSpec]] = deque()
-    for number, block in enumerate(source.blocks(Cursor(), lambda spec: 1)):
+    for number, block in enumerate(source.blocks(Cursor(), lambda spec, most_in_a_row: 1)):
         fields = [*layout.put(block, None), layout.replicate(np.uint32(number))]
         with layout.active():
             if block.spec not in programs:
@@ -41,8 +43,8 @@ def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: Batc
         result = call(model, batch.inputs, jax.random.fold_in(jax.random.key(0), fields[-1]), training=False)
         return {i: x.astype(state[i].dtype) for i, x in graph.changes(model, state).items()}, result
 
-    run: Any = forward
-    if not jax.config.jax_disable_jit:
+    run: Any = jax.jit(forward)
+    if why_not_fast() is None:
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
         closed = scatter.without_padding(closed, layout.mesh)
         placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))

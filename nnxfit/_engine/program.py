@@ -1,25 +1,25 @@
 """One step for one shape of batch: traced once, and compiled to run over a range of a block."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxfit._base import jaxprs
 from nnxfit._base.graph import Arrays
-from nnxfit._engine import cache, cpu, scatter
+from nnxfit._compat import cpu, jaxprs, scatter
+from nnxfit._engine import cache
+from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
-from nnxfit._engine.ledger import Entry, Ledger, Totals
 from nnxfit._steps.clock import Clock
 
 # (state, one batch's fields, clock) -> (the arrays that changed, by position; the step's readings)
 FlatStep = Callable[[Arrays, Arrays, Clock], tuple[dict[int, Any], Entry]]
 
 
-class Schedule(NamedTuple):
+class StepRange(NamedTuple):
     """Which slots of a block a call runs, and what the clock shows at each.
 
     These are inputs and never constants, so no period, epoch or seed causes a compilation.
@@ -29,11 +29,11 @@ class Schedule(NamedTuple):
     slots: Any  # for each slot: step, the number that its key is drawn from, and the bits of its progress
 
     @staticmethod
-    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "Schedule":
+    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "StepRange":
         slots = np.zeros((capacity, 3), np.uint32)
         used = slots[start : start + len(draws)]
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
-        return Schedule(np.array([start, start + len(draws), epoch, seed], np.uint32), slots)
+        return StepRange(np.array([start, start + len(draws), epoch, seed], np.uint32), slots)
 
 
 def clock_at(bounds: jax.Array, slot: jax.Array) -> Clock:
@@ -65,9 +65,18 @@ class Program:
     """
 
     def __init__(
-        self, trace: Trace, ledger: Ledger, state: Arrays, block: Arrays, layout: Layout, *, looped: bool, donate: bool
+        self,
+        trace: Trace,
+        accumulator: Accumulator,
+        state: Arrays,
+        block: Arrays,
+        layout: Layout,
+        *,
+        looped: bool,
+        donate: bool,
     ) -> None:
-        self._changing = sorted(trace.changes)
+        self.changing = sorted(trace.changes)
+        self.has_run = False
         self._fixed = [i for i in range(len(state)) if i not in trace.changes]
         scalars = trace.lifted.scalars
         dtypes = list(dict.fromkeys(scalar.dtype for scalar in scalars))
@@ -79,57 +88,56 @@ class Program:
         def everywhere(tree: Any) -> Any:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
 
-        totals = everywhere(ledger.zeros())
-        add = jax.make_jaxpr(ledger.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
-        schedule = everywhere(Schedule.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
+        totals = everywhere(accumulator.zeros())
+        add = jax.make_jaxpr(accumulator.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
+        steps = everywhere(StepRange.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
         changing, fixed = self._separate(state)
-        inputs = (changing, totals, fixed, everywhere(self._constants), block, schedule)
-        call = _over_block(trace.lifted.program, add, groups, self._changing + self._fixed, looped)
+        inputs = (changing, totals, fixed, everywhere(self._constants), block, steps)
+        call = _over_block(trace.lifted.program, add, groups, self.changing + self._fixed, looped)
         outputs = jax.tree.map(lambda x: x.sharding, (changing, totals))
         function = jax.jit(call, donate_argnums=(0,) if donate else (), out_shardings=outputs)
         types = tuple((x.shape, x.dtype, x.sharding) for x in jax.tree.leaves(inputs))
         programs = (jaxprs.fingerprint(trace.lifted.program), jaxprs.fingerprint(add))
-        key = (programs, types, jax.tree.structure(inputs), tuple(self._changing), looped, donate)
+        key = (programs, types, jax.tree.structure(inputs), tuple(self.changing), looped, donate)
         self._future = cache.compiled(key, lambda: function.lower(*inputs))
 
-    @cached_property
-    def executable(self) -> Any:
+    def wait(self) -> None:
         """Waits for the compiler."""
-        return self._future.result()
+        self._future.result()
 
-    def __call__(self, state: Arrays, totals: Totals, block: Arrays, schedule: Schedule) -> tuple[Arrays, Totals]:
+    def __call__(
+        self, state: Arrays, totals: Totals, block: Arrays, steps: StepRange
+    ) -> tuple[dict[int, jax.Array], Totals]:
         changing, fixed = self._separate(state)
-        changed, totals = self.executable(changing, totals, fixed, self._constants, block, schedule)
-        state = list(state)
-        for i, array in zip(self._changing, changed, strict=True):
-            state[i] = array
-        return state, totals
+        changed, totals = self._future.result()(changing, totals, fixed, self._constants, block, steps)
+        self.has_run = True
+        return dict(zip(self.changing, changed, strict=True)), totals
 
     def _separate(self, state: Arrays) -> tuple[Arrays, Arrays]:
-        return [state[i] for i in self._changing], [state[i] for i in self._fixed]
+        return [state[i] for i in self.changing], [state[i] for i in self._fixed]
 
 
 def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[int], looped: bool) -> Any:
     """The function that gets compiled. It holds jaxprs only, and nothing of the run that traced them."""
 
     def nnxfit_steps(
-        changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, schedule: Schedule
+        changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, steps: StepRange
     ) -> Any:
         arrays, vectors = constants
         scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
 
         def one(i: jax.Array, carry: tuple[Arrays, Totals]) -> tuple[Arrays, Totals]:
             changing, totals = carry
-            *fields, slot = (_slot(x, i) for x in (*block, schedule.slots))
+            *fields, slot = (_slot(x, i) for x in (*block, steps.slots))
             state = _in_order(positions, changing + fixed)
-            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, schedule.bounds, slot)
+            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, steps.bounds, slot)
             new, entry = results[: len(changing)], results[len(changing) :]
             added = jaxprs.call(add, *jax.tree.leaves(totals), *entry, slot[0].astype(jnp.int32))
             # A step may give weakly typed arrays, and the next step must get the types that this one got.
             flat = zip([*new, *added], jax.tree.leaves(carry), strict=True)
             return jax.tree.unflatten(jax.tree.structure(carry), [_typed_like(x, old) for x, old in flat])
 
-        start, stop = schedule.bounds[0], schedule.bounds[1]
+        start, stop = steps.bounds[0], steps.bounds[1]
         return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))
 
     return nnxfit_steps

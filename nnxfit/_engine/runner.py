@@ -1,175 +1,129 @@
-"""A step over blocks of any shape."""
+"""A step over blocks of any shape, and the plain way to run it."""
 
 import warnings
+import weakref
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
-from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._base import devices
+from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._base.types import PyTree
+from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Check, Layout
-from nnxfit._engine.ledger import Entry, Ledger, Totals
-from nnxfit._engine.program import Program, Schedule, Trace, clock_at
+from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Source
 
-# A call should be long enough to hide its dispatch and, on the CPU, the mapping of its scratch memory, and
-# short enough that a signal is heard within a second or two. These are operations, never measured times,
-# so that a run repeats bit for bit.
-_WORK_PER_CALL = {"cpu": 5e10, "accelerator": 2e11}
-_MAX_STEPS_PER_CALL = 256
-_BLOCK_BYTES = 8 * 2**20
-_MAX_BLOCK_BYTES = 2**30
-_MANY_SHAPES = 12
+Changes = dict[int, jax.Array]  # the arrays of the state that a call has changed, by position
 
 
 class Runner:
-    """Keeps a program for each shape of batch, and picks how many steps a call does."""
+    """Runs one step a call under `nnx.jit`, and uses nothing of JAX's insides. `FastRunner` improves on it.
 
-    def __init__(
-        self,
-        step: Step,
-        layout: Layout,
-        watch: Stopwatch,
-        *,
-        trains: bool,
-        check: Check | None = None,
-        steps_per_call: int | None = None,
-    ) -> None:
-        self._step, self._layout, self._watch, self._trains = step, layout, watch, trains
-        self._check, self._steps_per_call = check, steps_per_call
-        self._eager = bool(jax.config.jax_disable_jit)
-        self._graph: Any = None
-        self._types: Arrays = []
-        self._programs: dict[BatchSpec, Program] = {}
-        self._capacities: dict[BatchSpec, int] = {}
-        self.ledger: Ledger | None = None
-        self.looped: bool | None = None  # one form serves a whole run, since the two differ in their bits
+    Attributes:
+        accumulator: None until the step has been traced.
+        looped: whether calls hold a loop over steps. One form serves a whole run, since the two differ in their bits.
+        traces: how often the user's step has been traced.
+    """
+
+    def __init__(self, step: Step, check: Check | None, layout: Layout, watch: Stopwatch) -> None:
+        self.layout, self._step, self._check, self._watch = layout, step, check, watch
+        self.accumulator: Accumulator | None = None
+        self.looped: bool | None = False
+        self.traces = 0
+        self._graph: Graph = Graph(())
+        self._types: list[jax.ShapeDtypeStruct] = []
+        one_step = weakref.WeakMethod(self._one_step)  # a cycle would keep the model alive after the run
+        self._jitted = nnx.jit(lambda *arguments: one_step()(*arguments), static_argnums=0)  # type: ignore[misc]
 
     def bind(self, graph: Graph, state: Arrays) -> None:
-        """Says what the state is. Programs are kept unless its structure or types have changed."""
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in state]
-        if graph is not self._graph or types != self._types:
-            self._graph, self._types, self._programs = graph, types, {}
-
-    def capacity(self, spec: BatchSpec) -> int:
-        """The slots in a block of this shape. The first time, this traces the step and starts compiling."""
-        if self._eager:
-            return 1
-        if spec not in self._programs:
-            with self._watch("compiling"), self._layout.active():
-                self._programs[spec] = self._build(spec)
-        return self._capacities[spec]
+        """Says what the state is."""
+        self._graph, self._types = graph, [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in state]
 
     def prepare(self, source: Source) -> None:
-        """Starts compiling for a source's usual batch, and checks what is at hand of its data."""
-        self.capacity(source.specs[0])
+        """Traces the step for a source's usual batch, and checks what is at hand of its data."""
+        self.capacity(source.specs[0], source.most_in_a_row(source.specs[0]))
         try:
-            self._check_batch(source.first if source.arrays is None else source.arrays)
+            if self._check is not None:
+                self._check(source.first if source.arrays is None else source.arrays)
         except ValueError as error:
             raise ValueError(f"{source.name}: {error}") from None
 
     def prepare_short_batch(self, source: Source) -> None:
-        self.capacity(source.specs[-1])
+        self.capacity(source.specs[-1], source.most_in_a_row(source.specs[-1]))
+
+    def capacity(self, spec: BatchSpec, most_in_a_row: int) -> int:
+        """The slots in a block of this shape."""
+        if self.accumulator is None and not jax.config.jax_disable_jit:  # so that mistakes show before the first step
+            with self._watch("compiling"), self.layout.active():
+                clock = jax.eval_shape(clock_at, *(jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)))
+                jax.eval_shape(partial(self._flat_step, spec), self._types, self._field_types(spec), clock)
+        return 1
 
     def metric_names(self) -> list[str] | None:
         """None until the step has been traced, or under `jax.disable_jit()` has run."""
-        return self.ledger.names() if self.ledger else None
+        return self.accumulator.names() if self.accumulator else None
 
     def typed(self, state: Arrays) -> Arrays:
-        """The state in the types that the programs take, which tracing may have widened."""
-        return [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(state, self._types, strict=True)]
+        """The state in the types that the step takes."""
+        return state
+
+    def overwritten(self, spec: BatchSpec) -> Sequence[int]:
+        """The positions of the arrays whose buffers a call reuses."""
+        return ()
 
     def put(self, block: Block) -> Arrays:
-        return self._layout.put(block, self._check)
-
-    def _check_batch(self, batch: Any) -> None:
-        if self._check is not None:
-            self._check(batch)
-
-    @cached_property
-    def zeros(self) -> Totals:
-        assert self.ledger is not None
-        return self._layout.replicate(self.ledger.zeros())
+        return self.layout.put(block, self._check)
 
     def run(
-        self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, schedule: Schedule
-    ) -> tuple[Arrays, Totals]:
-        """Starts the steps of a schedule, and returns without waiting for them."""
-        if self._eager:
-            return self._run_eagerly(state, totals, spec, block, schedule)
-        self.capacity(spec)
-        program = self._programs[spec]
-        if "executable" not in vars(program):
-            with self._watch("compiling"):
-                state, _ = self.typed(state), program.executable
-            if totals and jax.tree.map(np.shape, totals) != jax.tree.map(np.shape, self.zeros):
-                warnings.warn(
-                    "The step reports other metrics than before the resume, so their means restart.", stacklevel=1
-                )
-                totals = None
-        with self._layout.active():
-            return program(state, totals or self.zeros, block, schedule)
+        self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, steps: StepRange
+    ) -> tuple[Changes, Totals]:
+        """Starts the steps, and returns without waiting for them."""
+        with self.layout.active():
+            objects, counters = self._graph.merge(state), self.layout.replicate((steps.bounds, steps.slots[0]))
+            totals = self._jitted(spec, objects, totals and self._fitting(totals), block, *counters)
+            changes = self._graph.changes(objects, state)
+        placed = devices.place(list(changes.values()), [state[i].sharding for i in changes])
+        return dict(zip(changes, placed, strict=True)), jax.device_put(totals, self.layout.everywhere)
 
-    def _flat_step(self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock) -> tuple[dict[int, Any], Entry]:
+    def _one_step(
+        self, spec: BatchSpec, objects: PyTree, totals: Totals | None, block: Arrays, bounds: jax.Array, slot: jax.Array
+    ) -> Totals:
+        clock = clock_at(bounds, slot)
+        entry = self._readings(spec, objects, [field[0] for field in block], clock)
+        assert self.accumulator is not None
+        return self.accumulator.add(totals or jax.tree.map(jax.numpy.asarray, self._zeros), entry, clock.step)
+
+    def _readings(self, spec: BatchSpec, objects: PyTree, fields: Arrays, clock: Clock) -> Entry:
+        self.traces += 1
+        readings = self._step(objects, self.layout.unpad(fields, spec), clock)
+        self.accumulator = self.accumulator or Accumulator(readings)
+        return self.accumulator.pack(readings)
+
+    def _flat_step(self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock) -> tuple[Changes, Entry]:
         objects = self._graph.merge(state)
-        readings = self._step(objects, self._layout.unpad(fields, spec), clock)
-        self.ledger = self.ledger or Ledger(readings)
-        return self._graph.changes(objects, state), self.ledger.pack(readings)
+        entry = self._readings(spec, objects, fields, clock)
+        return self._graph.changes(objects, state), entry
 
-    def _build(self, spec: BatchSpec) -> Program:
-        fields = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self._layout.block_types(spec, 1)]
-        trace = Trace(partial(self._flat_step, spec), self._types, fields, self._layout)
-        if self._trains and self._widen(trace):
-            trace = Trace(partial(self._flat_step, spec), self._types, fields, self._layout)
-        if spec not in self._capacities:
-            self._capacities[spec] = self._plan(trace, spec)
-            if len(self._capacities) == _MANY_SHAPES:
-                warnings.warn(
-                    f"The data has given {_MANY_SHAPES} shapes of batch, and each is compiled anew. Pad or bucket "
-                    "it to a few shapes.",
-                    stacklevel=1,
-                )
-        if self.looped is None:
-            self.looped = self._capacities[spec] > 1
-        block = self._layout.block_types(spec, self._capacities[spec])
-        assert self.ledger is not None
-        return Program(trace, self.ledger, self._types, block, self._layout, looped=self.looped, donate=self._trains)
+    def _field_types(self, spec: BatchSpec) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.layout.block_types(spec, 1)]
 
-    def _widen(self, trace: Trace) -> bool:
-        """Gives the state the types that a step gives it, as when a float is added to a Variable(0)."""
-        widened = False
-        for i, after in trace.changes.items():
-            before = self._types[i]
-            if (dtype := jax.numpy.promote_types(before.dtype, after.dtype)) != before.dtype:
-                self._types[i], widened = before.update(dtype=dtype), True
-        if widened:
-            self._programs.clear()
-        return widened
+    @cached_property
+    def _zeros(self) -> Totals:
+        assert self.accumulator is not None
+        with jax.ensure_compile_time_eval():
+            return self.accumulator.zeros()
 
-    def _plan(self, trace: Trace, spec: BatchSpec) -> int:
-        if self.looped is False:
-            return 1
-        if self._steps_per_call is not None:
-            wanted, room = self._steps_per_call, _MAX_BLOCK_BYTES
-        else:
-            budget = _WORK_PER_CALL["cpu" if self._layout.on_cpu else "accelerator"]
-            wanted, room = min(int(budget / max(trace.work, 1)), _MAX_STEPS_PER_CALL), _BLOCK_BYTES
-        return max(min(wanted, room // max(spec.nbytes, 1)), 1)
-
-    def _run_eagerly(
-        self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, schedule: Schedule
-    ) -> tuple[Arrays, Totals]:
-        """Under `jax.disable_jit()`, the step sees real values, one batch at a time."""
-        with self._layout.active():
-            clock = clock_at(*self._layout.replicate((schedule.bounds, schedule.slots[0])))
-            changes, entry = self._flat_step(spec, state, [field[0] for field in block], clock)
-            self._check_batch(jax.tree.unflatten(spec.treedef, map(np.asarray, block)))
-            assert self.ledger is not None
-            totals = self.ledger.add(totals or self.zeros, entry, clock.step)
-        return replaced(state, changes), totals
+    def _fitting(self, totals: Totals) -> Totals | None:
+        if self.accumulator is None or jax.tree.map(np.shape, totals) == jax.tree.map(np.shape, self._zeros):
+            return totals
+        warnings.warn("The step reports other metrics than before the resume, so their means restart.", stacklevel=1)
+        return None

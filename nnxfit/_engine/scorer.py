@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
-from nnxfit._base.graph import Arrays, Graph
-from nnxfit._engine.ledger import Totals, fetch
-from nnxfit._engine.program import Schedule
+from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._base.types import Metric
+from nnxfit._engine.accumulator import Totals, fetch
+from nnxfit._engine.program import StepRange
 from nnxfit._engine.runner import Runner
 from nnxfit.data._source import Cursor, Source
 
@@ -44,25 +46,32 @@ class Scorer:
             self._runner.prepare_short_batch(self.source)
 
     def __call__(
-        self, graph: Graph, state: Arrays, moment: Moment, between_calls: Callable[[], None] = lambda: None
-    ) -> dict[str, Any]:
+        self,
+        graph: Graph,
+        state: Arrays,
+        moment: Moment,
+        reading: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> dict[str, Metric]:
+        """`reading` gives a context for each wait on the data."""
         runner, done = self._runner, 0
         runner.bind(graph, state)
         recent: deque[Totals] = deque(maxlen=3)
-        for block in self.source.blocks(Cursor(), runner.capacity, self._max_batches):
+        blocks = self.source.blocks(Cursor(), runner.capacity, self._max_batches)
+        while done != self._max_batches:
+            with reading():
+                if (block := next(blocks, None)) is None:
+                    break
             count = block.count if self._max_batches is None else min(block.count, self._max_batches - done)
             arrays, draws = runner.put(block), _FIRST_DRAW + np.arange(done, done + count)
-            schedule = Schedule.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
-            state, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, schedule)
+            steps = StepRange.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
+            changes, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, steps)
+            state, done = replaced(state, changes), done + count
             recent.append(totals)
             if len(recent) == recent.maxlen:  # keeps blocks from piling up ahead of the device
                 recent[0].high.block_until_ready()
-            between_calls()
-            if (done := done + count) == self._max_batches:
-                break
-        if not recent or runner.ledger is None:
+        if not recent or runner.accumulator is None:
             raise ValueError(
                 f"{self.source.name} ran dry: it can be read only once, and is scored more often. Pass a list, "
                 "or a function that returns a new iterator."
             )
-        return runner.ledger.read(fetch(recent[-1]))
+        return runner.accumulator.read(fetch(recent[-1]))

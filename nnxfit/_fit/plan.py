@@ -4,13 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from nnxfit._base.text import counted
-from nnxfit._base.types import Data, PyTree
+from nnxfit._base.types import Data, Optimizers, PyTree
 from nnxfit._callbacks.evaluate import Evaluate
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit._engine.layout import Layout
-from nnxfit._fit.arguments import is_transformation
+from nnxfit._fit.settings import Settings, is_transformation
 from nnxfit._job.job import Job, Planner, Scored, Training, Work
 from nnxfit._loop.period import Period
 from nnxfit._report.parameters import count_parameters
@@ -20,15 +23,15 @@ from nnxfit._steps.gradient import GradientStep, TrainStep
 from nnxfit._steps.natural import NaturalStep
 from nnxfit.data._source import Source
 from nnxfit.optim import _rules
-from nnxfit.optim._anatomy import anatomy
 from nnxfit.optim._schedule import default_optimizer
 
 
 @dataclass(frozen=True)
 class Plan:
     model: nnx.Module
-    optimizer: Any
+    optimizer: Optimizers
     wrt: nnx.filterlib.Filter  # what is trained, as far as can be known
+    layout: Layout
     job: Job
 
     @property
@@ -55,23 +58,20 @@ class Plan:
 def make_plan(
     model: nnx.Module,
     train_ds: Data,
-    evaluations: list[Evaluate],
     optimizer: Any,
+    settings: Settings,
     *,
     loss_fn: Callable[..., PyTree] | None,
     train_step: TrainStep | None,
     eval_step: Callable[..., PyTree] | None,
-    batch_size: int | None,
-    until: Period,
-    seed: int,
-    layout: Layout,
-    ranked_by: list[str | None],
+    mesh: Mesh | None,
 ) -> Plan:
-    """`ranked_by` has the metrics that the user has named for the best model and for early stopping."""
-    wants_accuracy = any(name and name.rpartition("/")[2] == "accuracy" for name in ranked_by)
-    planner = Planner(model, layout, batch_size, wants_accuracy=wants_accuracy)
+    layout = Layout(mesh, jax.tree.leaves(nnx.state((model, None if is_transformation(optimizer) else optimizer))))
+    named = [getattr(each, "metric", None) or "" for each in (settings.best, *settings.callbacks)]
+    wants_accuracy, until = any(name.rpartition("/")[2] == "accuracy" for name in named), settings.until
+    planner = Planner(model, layout, settings.batch_size, wants_accuracy=wants_accuracy)
     is_supervised = train_step is None or isinstance(train_step, NaturalStep)
-    source = planner.open(train_ds, "train_ds", labelled=is_supervised, seed=seed)
+    source = planner.open(train_ds, "train_ds", labelled=is_supervised, seed=settings.seed)
     _check_length(source, until)
     is_ours = is_supervised or isinstance(train_step, GradientStep)
     if optimizer is None:
@@ -97,8 +97,10 @@ def make_plan(
         train_step = NaturalStep()
     if isinstance(train_step, NaturalStep) and not default_loss and train_step.loss_fn is None:
         raise ValueError("The step would not train on loss_fn. Pass it as natural_gradient_step(loss_fn, ...).")
-    sets = [Scored(each.data, _label(each), each.eval_step or eval_step, each.max_batches) for each in evaluations]
-    return Plan(model, optimizer, wrt, planner.describe(Training(source, train_step, wrt), sets, loss_fn))
+    sets = [
+        Scored(each.data, _label(each), each.eval_step or eval_step, each.max_batches) for each in settings.evaluations
+    ]
+    return Plan(model, optimizer, wrt, layout, planner.describe(Training(source, train_step, wrt), sets, loss_fn))
 
 
 def _label(evaluation: Evaluate) -> str:

@@ -1,211 +1,228 @@
-"""Taking up an earlier run where it left off."""
+"""Where a run starts: at the beginning, or where an earlier one left off."""
 
-import time
-import warnings
-from contextlib import suppress
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import optax
-from flax import nnx
+import numpy as np
 
-from nnxfit._base import cluster, text
+from nnxfit._base import cluster, devices, text
 from nnxfit._base.files import DamagedError
-from nnxfit._callbacks.best import Best, KeepBest
+from nnxfit._base.graph import Graph, name_of, without_sown
+from nnxfit._base.types import Json
 from nnxfit._checkpoint import format, runs
-from nnxfit._checkpoint.model import differences, fill, type_of
-from nnxfit._engine.ledger import Totals
-from nnxfit._fit.folders import Folders, stored_paths
+from nnxfit._checkpoint.format import SavedCheckpoint
+from nnxfit._checkpoint.model import fill
+from nnxfit._checkpoint.store import find_history
+from nnxfit._fit.identity import changes_of_job, changes_of_optimizer, true_hparams, warn
+from nnxfit._fit.load_run import load_run
 from nnxfit._fit.plan import Plan
-from nnxfit._fit.reopen import load_run
-from nnxfit._loop.loop import Loop, is_over
-from nnxfit._loop.period import Progress
-from nnxfit._steps.complete import named_optimizers
-from nnxfit.data._source import Cursor
-from nnxfit.optim._anatomy import anatomy
+from nnxfit._fit.settings import Settings
+from nnxfit._loop import resume_point
+from nnxfit._loop.period import Period, Progress, reached
+from nnxfit._loop.resume_point import ResumePoint
+from nnxfit._loop.state import BestModel
+from nnxfit._steps.complete import rates_of
+from nnxfit.data._source import Cursor, Source
 
 
-def identity(plan: Plan, best: Best, seed: int) -> dict[str, Any]:
-    """What must stay the same over a resume, beside the shapes of the model and the optimizer."""
-    parts = [part for each in named_optimizers(plan.optimizer).values() for part in anatomy(each.tx).describe()]
-    return {
-        "run": {"seed": seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
-        "data": plan.training.source.describe(),
-        "shares": plan.training.source.shares,
-        "optimizer": parts,
-        "optax": optax.__version__,
-        "devices": [jax.__version__, jax.default_backend(), jax.device_count()],
-    }
+@dataclass(frozen=True)
+class Start:
+    """`name` is that of the run's folders, or None for a new run. `best_models` are the sound ones on disk."""
+
+    record: runs.Record
+    hparams: dict[str, Json]
+    point: ResumePoint
+    name: str | None = None
+    best_models: Sequence[BestModel] = ()
 
 
-def take_up_newest(loop: Loop, folders: Folders, keep_best: KeepBest) -> None:
-    """Puts the loop where the newest run of this name left off. Without such a run, it does nothing."""
-    assert folders.ckpt_root is not None
-    name, point = cluster.on_leader(lambda: _choose(loop, folders))
-    if name is None:
-        return
-    folder, folders.name = folders.ckpt_root / name, name
-    if point is None:
-        _reopen_finished(loop, folders, folder, keep_best)
-        return
-    checkpoint = format.Checkpoint(folder / point)
-    about = checkpoint.about
-    _restore_arrays(loop, checkpoint, _changes(about["identity"], folders.record.identity))
-    loop.restore(about["loop"])
-    loop.run._set_history(checkpoint.history())
-    keep_best.reconcile(cluster.on_leader(lambda: _best_models(folder)), loop.run)
-    if loop.run.status == "running":
-        _restore_position(loop, about, folders.record.identity)
+class _Chosen(NamedTuple):
+    run: str
+    point: str | None  # the newest sound one
+    earlier: dict[str, Json]  # the fields of its record that stay
+    after_divergence: bool
 
 
-def _choose(loop: Loop, folders: Folders) -> tuple[str | None, str | None]:
-    """The names of the run to continue and of its newest sound resume point."""
-    assert folders.ckpt_root is not None
-    for folder in runs.newest_first(folders.ckpt_root, folders.record.log_name)[:1]:
-        folders.lock = runs.lock_run(folder)
+def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack) -> Start:
+    """With `resume=True` and an earlier run, this locks it and loads its arrays into the user's objects."""
+    record, root = runs.Record(settings.log_name, 0, until=repr(settings.until), identity=identity), settings.ckpt_root
+    chosen = cluster.on_leader(lambda: _choose(root, settings, identity, stack)) if root and settings.resume else None
+    if root is None or chosen is None:
+        return Start(record, settings.hparams, ResumePoint())
+    name, point_name, earlier, after_divergence = chosen
+    log_dir = settings.log_root and settings.log_root / name
+    if point_name is None:
+        point = _ended_without_a_point(plan, root / name, log_dir, identity)
+    else:
+        point = _load(plan, SavedCheckpoint(root / name / point_name), identity, settings.until, after_divergence)
+    hparams = settings.hparams
+    if log_dir and cluster.leads():
+        hparams = true_hparams(log_dir, hparams, point.done.steps, has_ended=point.ended is not None)
+    best_models = [BestModel(*each) for each in cluster.on_leader(lambda: _best_models(root / name))]
+    outcome: dict[str, Json] = {"status": point.ended or "running", "done": point.done._asdict(), "epoch": point.epoch}
+    return Start(replace(record, **earlier, **outcome), hparams, point, name, best_models)
+
+
+def _choose(root: Path, settings: Settings, identity: Json, stack: ExitStack) -> _Chosen | None:
+    for folder in runs.newest_first(root, settings.log_name)[:1]:
+        stack.callback(runs.lock_run(folder).release)
         format.tidy(folder)
-        record = None
+        record = runs.Record(settings.log_name, folder.stat().st_mtime_ns)
         with suppress(FileNotFoundError, DamagedError):  # a resume point holds all that is needed
             record = runs.Record.read(folder)
-            folders.record.created = record.created
-        points = runs.checkpoints(folder, "resume", "step")
-        over = record and is_over(record.status, record.until, Progress(**record.done), loop.until)
-        if record and over and not any(runs.step_of(p) == record.done["steps"] for p in points):
-            return folder.name, None
+        points, done = runs.checkpoints(folder, "resume", "step"), Progress(**record.done)
+        has_ended, kept = record.status in ("finished", "stopped"), {"created": record.created, "best": record.best}
+        if _is_over(record.status, record.until, done, settings.until) and done.steps not in map(runs.step_of, points):
+            return _Chosen(folder.name, None, kept, False)
         if points:
-            if record and record.status in ("finished", "stopped") and runs.step_of(points[0]) < record.done["steps"]:
-                _warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
-            return folder.name, _newest_sound(points).name
-        if record and record.status in ("finished", "stopped"):
+            if has_ended and runs.step_of(points[0]) < done.steps:
+                warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
+            # The record has the new optimizer from the first resume after a divergence on, and the point has the old.
+            diverged = record.status == "diverged" or record.identity.get("optimizer") == identity["optimizer"]
+            return _Chosen(folder.name, _newest_sound(points).name, kept, diverged)
+        if has_ended:
             raise ValueError(
-                f"The run {text.place(folder)} ended without resume=True, so it kept no optimizer state and cannot "
-                "be extended. To train on from its best model, call load_ckpt and pass another log_name."
+                f"The run {text.short_path(folder)} ended without resume=True, so it kept no optimizer state and "
+                "cannot be extended. To train on from its best model, call load_ckpt and pass another log_name."
             )
-        _warn(f"The run {text.place(folder)} ended before its first resume point, so a new one starts.")
-        folders.lock.release()
-        folders.lock, folders.record.created = None, time.time_ns()
-    return None, None
+        warn(f"The run {text.short_path(folder)} ended before its first resume point, so a new one starts.")
+    return None
 
 
-def _best_models(folder: Path) -> list[dict[str, Any]]:
-    """The scores of the best models that are sound. A damaged one may be beaten or written again."""
-    found = []
-    for path in runs.checkpoints(folder, "best"):
-        try:
-            checkpoint = format.Checkpoint(path)
-            checkpoint.verify()
-        except DamagedError as error:
-            _warn(str(error))
-        else:
-            found.append({key: checkpoint.about[key] for key in ("metric", "value", "step", "epoch")})
-    return found
+def _is_over(status: str | None, earlier_until: str, done: Progress, until: Period) -> bool:
+    """Whether a run that ended has nothing left to do. A larger budget reopens one that stopped early too."""
+    return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
 
 
 def _newest_sound(points: list[Path]) -> Path:
     failures = []
     for point in points:
         try:
-            format.Checkpoint(point).verify()
+            SavedCheckpoint(point).verify()
         except DamagedError as error:
             failures.append(str(error))
             continue
         if failures:
-            _warn(f"{failures[0]} Falling back to the earlier {point.name}.")
+            warn(f"{failures[0]} Falling back to the earlier {point.name}.")
         return point
     raise DamagedError(f"{failures[0]} There is no sound earlier one. To start afresh, pass resume=False.")
 
 
-def _changes(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
-    groups = ["run", "data"] if there["shares"] == here["shares"] else ["run"]
-    found = [
-        f"the {name} was {there[group][name]} and is {value}"
-        for group in groups
-        for name, value in here[group].items()
-        if there[group].get(name, value) != value
-    ]
-    # Another release of optax may name the same parts differently.
-    if there["optax"] == here["optax"] and there["optimizer"] != here["optimizer"]:
-        was, now = ([p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there)))
-        found.append(f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}")
+def _best_models(folder: Path) -> list[list[Json]]:
+    """The fields of each best model that is sound. A damaged one may be beaten or written again."""
+    found = []
+    for path in runs.checkpoints(folder, "best"):
+        try:
+            (checkpoint := SavedCheckpoint(path)).verify()
+        except DamagedError as error:
+            warn(str(error))
+        else:
+            found.append([checkpoint.about.get(key) for key in BestModel.__dataclass_fields__])
     return found
+
+
+def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, after_divergence: bool) -> ResumePoint:
+    there, objects = resume_point.identity_of(checkpoint), (plan.model, plan.optimizer)
+    graph = Graph(without_sown(objects))
+    other_optimizer = changes_of_optimizer(there, here)
+    other_state = resume_point.misfits(checkpoint, graph, "optimizer")
+    may_change = after_divergence and bool(other_optimizer)
+    refused = changes_of_job(there, here) + ([] if may_change else other_optimizer)
+    _refuse(checkpoint.folder.parent, refused + resume_point.misfits(checkpoint, graph, "model"))
+    _refuse(checkpoint.folder.parent, [] if may_change else other_state)
+    if may_change:
+        state = "Its state does not fit the saved one, and starts over" if other_state else "Its state is kept"
+        warn(f"The run had diverged, and goes on from step {checkpoint.step} although {other_optimizer[0]}. {state}.")
+
+    shardings, graph = plan.layout.shardings(graph, trains=True), graph.without_arrays()
+    point, saved = resume_point.decode(checkpoint, graph, shardings, with_optimizer=not other_state)
+    if not _is_over(point.ended, point.until, point.done, until):
+        point = replace(point, ended=None, cursor=_cursor(point.cursor, plan.training.source, there, here))
+    for i, path in enumerate(graph.paths):
+        if path[0] == "1" and i in saved and _takes_new_value(name_of(path[1:]), saved[i], there, here, point):
+            del saved[i]
+    own = Graph(without_sown(objects)).arrays
+    while saved:  # one at a time, so that a copy to the device frees its original
+        i, array = saved.popitem()
+        (own[i],) = plan.layout.for_user([array]) if isinstance(array, jax.Array) else devices.from_host([array])
+    graph.write(objects, own)
+    if point.ended:
+        _warn_of_unused_rate(plan, point)
+    return point
+
+
+def _takes_new_value(name: str, saved: np.ndarray | jax.Array, there: Json, here: Json, point: ResumePoint) -> bool:
+    """Whether an injected constant replaces the saved one: only if the script has changed, and not a callback."""
+    if name not in here["injected"]:
+        return False
+    value, was = here["injected"][name], float(saved)
+    if value in (was, there.get("injected", {}).get(name, 0)):
+        return False
+    applies = "injected" in there and not point.ended
+    setting = name.rpartition("/")[2]
+    warn(f"The optimizer's {setting} was {was:g} and is {value:g}. The run has {value if applies else was:g}.")
+    return applies
+
+
+def _cursor(cursor: Cursor, source: Source, there: Json, here: Json) -> Cursor:
+    was, now = ([*each["devices"], each.get("engine", "auto")] for each in (there, here))
+    if was != now:
+        warn(
+            f"The run's JAX version, backend, device count and engine were {was} and are {now}, so it goes on within "
+            "rounding error and not bit for bit."
+        )
+    if there["shares"] != here["shares"]:
+        warn(f"The data is shared out between the processes in another way, so epoch {cursor.epoch} starts over.")
+        return Cursor(cursor.epoch)
+    if source.replays:
+        warn(
+            f"train_ds cannot seek, so {cursor.batches:,} batches of epoch {cursor.epoch} are read again and "
+            "skipped. The model, optimizer, random keys and metrics resume exactly. The data does so only if "
+            "the loader yields what it did before; arrays and grain always do."
+        )
+    elif source.hooks.have_memory and cursor.epoch > 1:
+        warn(
+            f"The epoch hooks of train_ds are called again for the {cursor.epoch - 1:,} epochs that are done. The "
+            "data resumes exactly only if they do what they did before, as they do when their shuffling is seeded."
+        )
+    return cursor
+
+
+def _warn_of_unused_rate(plan: Plan, point: ResumePoint) -> None:
+    """A schedule is a function, so only the rate that it gives can show that it has changed."""
+    last = point.history[-1] if point.history else {}
+    for name, value in rates_of(plan.optimizer).items():
+        rate = np.asarray(value).item()
+        if not math.isclose(was := last.get(f"train/{name}", rate), rate, rel_tol=1e-4):
+            warn(
+                f"The run has ended, so nothing is trained with the new schedule: its last {name} was {was:g}, and "
+                f"would now be {rate:g}. For a new run, pass another log_name."
+            )
+
+
+def _ended_without_a_point(plan: Plan, folder: Path, log_dir: Path | None, here: Json) -> ResumePoint:
+    """Such a run has only its best model to give back."""
+    record, best = runs.Record.read(folder), load_run(folder).best
+    _refuse(folder, changes_of_job(record.identity, here) + changes_of_optimizer(record.identity, here))
+    if best is None or best.path is None:
+        raise FileNotFoundError(
+            f"The run {text.short_path(folder)} has ended, and no model of it is left to give back. To train again, "
+            "pass resume=False or another log_name."
+        )
+    fill(plan.model, best.path)
+    warn(f"The run {text.short_path(folder)} has ended and kept no last state, so the model gets its best one.")
+    history = find_history(folder, record, log_dir)
+    return ResumePoint(Progress(**record.done), record.epoch, record.status, record.until, history=history)
 
 
 def _refuse(folder: Path, found: list[str]) -> None:
     if found:
         raise ValueError(
-            f"Cannot resume {text.place(folder)}: {text.some(found, separator='; ')}. Make the call as it was, or "
+            f"Cannot resume {text.short_path(folder)}: {text.some(found, separator='; ')}. Make the call as it was, or "
             "start a new run with resume=False or another log_name."
         )
-
-
-def _restore_arrays(loop: Loop, checkpoint: format.Checkpoint, changes: list[str]) -> None:
-    engine = loop.engine
-    paths = stored_paths(engine.graph)
-    ours = dict(zip(paths, map(type_of, engine.state), strict=True))
-    # Which intermediates a model holds depends on how it was last called, so they need not fit.
-    saved, needed = (
-        {path: kind for path, kind in types.items() if path[0] in ("model", "optimizer")}
-        for types in (checkpoint.types, ours)
-    )
-    exact = {paths[i] for i in engine.graph.select(nnx.Param)}
-    _refuse(checkpoint.folder.parent, changes + differences(saved, needed, exact))
-
-    shardings = [array.sharding for array in engine.state]
-    wanted = {path: None if s.is_fully_replicated else s for path, s in zip(paths, shardings, strict=True)}
-    fitting = [
-        p for p, (shape, _) in checkpoint.types.items() if p[0] == "totals" or (p in ours and ours[p][0] == shape)
-    ]
-    arrays = checkpoint.read({path: wanted.get(path) for path in fitting})
-    engine.adopt([arrays.get(path, own) for path, own in zip(paths, engine.state, strict=True)], shardings)
-    totals = {path[1:]: arrays[path] for path in checkpoint.types if path[0] == "totals"}
-    if totals:
-        tallies: dict[str, list[Any]] = {}
-        for path, array in totals.items():
-            if path[0] == "tallies":
-                tallies.setdefault(path[1], []).append(array)
-        plain = (totals[(name,)] for name in Totals._fields[:-1])
-        engine.totals = engine.layout.replicate(Totals(*plain, list(tallies.values())))  # type: ignore[call-arg]
-
-
-def _restore_position(loop: Loop, about: dict[str, Any], here: dict[str, Any]) -> None:
-    feed, there = loop.feed, about["identity"]
-    if there["devices"] != here["devices"]:
-        _warn(
-            f"The run's JAX version, backend and device count were {there['devices']} and are {here['devices']}, so "
-            "it goes on within rounding error and not bit for bit."
-        )
-    if there["shares"] != here["shares"]:
-        feed.cursor = Cursor(feed.cursor.epoch)
-        _warn(f"The data is shared out between the processes in another way, so epoch {feed.cursor.epoch} starts over.")
-        return
-    feed.cursor = feed.cursor._replace(state=about["loaders"][jax.process_index() if here["shares"] > 1 else 0])
-    if feed.source.replays:
-        _warn(
-            f"train_ds cannot seek, so {feed.cursor.batches:,} batches of epoch {feed.cursor.epoch} are read again and "
-            "skipped. The model, optimizer, random keys and metrics resume exactly. The data does so only if "
-            "the loader yields what it did before; arrays and grain always do."
-        )
-    elif feed.source.hooks.have_memory and feed.cursor.epoch > 1:
-        _warn(
-            f"The epoch hooks of train_ds are called again for the {feed.cursor.epoch - 1:,} epochs that are done. The "
-            "data resumes exactly only if they do what they did before, as they do when their shuffling is seeded."
-        )
-
-
-def _reopen_finished(loop: Loop, folders: Folders, folder: Path, keep_best: KeepBest) -> None:
-    """A run that ended without a resume point has only its best model to give back."""
-    earlier, run = load_run(folder), loop.run
-    _refuse(folder, _changes(runs.Record.read(folder).identity, folders.record.identity))
-    run._done, run.epoch, run.status = earlier._done, earlier.epoch, earlier.status
-    run._set_history(earlier.history)
-    keep_best.reconcile(_best_models(folder), run)
-    if earlier.best and earlier.best.path:
-        fill(run._model, earlier.best.path)
-        loop.engine.reread()
-        _warn(f"The run {text.place(folder)} has ended and kept no last state, so the model gets its best one.")
-
-
-def _warn(message: str) -> None:
-    if cluster.leads():
-        warnings.warn(message, stacklevel=1)

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import jaxprs
 from nnxfit._base.graph import Graph
 from nnxfit._base.types import PyTree
+from nnxfit._compat import jaxprs
+from nnxfit._compat.calls import noting_calls
 from nnxfit._job.probe import compile_apart, rows_to_try
 from nnxfit._job.tasks import OwnLoss, Use, try_loss
 from nnxfit._job.tracer import Tracer, some_clock, zeros_like
 from nnxfit._steps import defaults
 from nnxfit._steps.gradient import Objective
-from nnxfit._steps.objective import label_key, noting_calls
+from nnxfit._steps.objective import label_key
 from nnxfit._steps.readings import Mean, loss_and_metrics, scalar_loss
 from nnxfit.data._fields import spec_of
 from nnxfit.data._source import Source
@@ -94,7 +95,7 @@ def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source, *, w
         return "accuracy"
     weights = [i < len(graph.arrays) for i in range(len(graph.arrays) + len(jax.tree.leaves(batch)))]
     # An accuracy counts decisions, so a comparison or a rounding lies between it and the weights.
-    if value is None or not jaxprs.varies_smoothly(program, weights)[0]:
+    if value is None or not jaxprs.are_known() or not jaxprs.varies_smoothly(program, weights)[0]:
         return "accuracy"
     if noted and not wants_accuracy and _grows_with_wild_outputs(graph, eval_step, noted[0], source.first):
         source.reader.warn_once(

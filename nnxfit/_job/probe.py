@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxfit._base import jaxprs
 from nnxfit._base.types import PyTree
+from nnxfit._compat import jaxprs
 from nnxfit._engine import cache
 from nnxfit._steps.classes import Form
 
@@ -22,24 +22,26 @@ _MOST_TRIED_ALONE = 64
 
 def compile_apart(fn: Callable[..., PyTree], *types: PyTree) -> tuple[Callable[..., PyTree], set[int]] | None:
     """`fn` as a program for one device, and its integer constants. None if it cannot be traced that way."""
+
+    def nnxfit_probe(*arguments: PyTree) -> PyTree:
+        return fn(*arguments)
+
     with jax.set_mesh(None), jax.disable_jit(False):
         try:
-            closed, results = jax.make_jaxpr(fn, return_shape=True)(*types)
-
-            def nnxfit_probe(*arrays: jax.Array) -> list[jax.Array]:
-                return jaxprs.call(closed, *arrays)
-
-            key = ("probe", jaxprs.fingerprint(closed))
-            executable = cache.compiled(key, lambda: jax.jit(nnxfit_probe).lower(*jax.tree.leaves(types))).result()
+            traced = jax.jit(nnxfit_probe).trace(*types)
+            if not jaxprs.are_known():
+                executable, integers = traced.lower().compile(), set()
+            else:
+                key = (jaxprs.fingerprint(traced.jaxpr), jax.tree.structure((types, traced.out_info)))
+                executable, integers = cache.compiled(key, traced.lower).result(), jaxprs.integers(traced.jaxpr)
         except Exception:  # a real mistake in the user's code is raised when the step itself is traced
             return None
 
     def run(*arguments: PyTree) -> PyTree:
         with jax.set_mesh(None), jax.disable_jit(False):
-            arrays = executable(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(results), map(np.asarray, arrays))
+            return jax.tree.map(np.asarray, executable(*arguments))
 
-    return run, jaxprs.integers(closed)
+    return run, integers
 
 
 def rows_to_try(outputs: jax.ShapeDtypeStruct) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nnxfit._base.graph import Arrays
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._engine.engine import Engine
+from nnxfit._loop.signals import Signals
 from nnxfit.data._blocks import Block
 from nnxfit.data._source import Cursor, Source
 
@@ -16,9 +17,9 @@ class Feed:
     works through the ones before it. Loaders therefore run in the caller's thread, in a fixed order.
     """
 
-    def __init__(self, source: Source, engine: Engine, watch: Stopwatch) -> None:
-        self.source, self._engine, self._watch = source, engine, watch
-        self.cursor = Cursor()
+    def __init__(self, source: Source, cursor: Cursor, engine: Engine, signals: Signals, watch: Stopwatch) -> None:
+        self.source, self.cursor, self._engine, self._signals, self._watch = source, cursor, engine, signals, watch
+        self.is_reading = False  # stays set if the loader raises
         self._blocks: Iterator[Block] | None = None
         self._block: Block | None = None
         self.arrays: Arrays = []
@@ -28,8 +29,12 @@ class Feed:
         """The block that has the next batch at `slot`, or None if the epoch turns out to have ended."""
         if self._block is None:
             with self._watch("stepping"):
-                self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.capacity)
-                if (block := next(self._blocks, None)) is not None:
+                self.is_reading = True
+                with self._signals.interruptible():
+                    self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.capacity)
+                    block = next(self._blocks, None)
+                self.is_reading = False
+                if block is not None:
                     self._block, self.arrays, self.slot = block, self._engine.runner.put(block), 0
                 elif self.cursor.batches == 0:
                     raise ValueError(

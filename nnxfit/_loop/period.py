@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnxfit._base import checks
 
 
@@ -78,3 +80,16 @@ def steps_to_next(period: Period, done: Progress, batch_size: int) -> float:
     if period.samples:
         return -(-(period.samples - done.samples % period.samples) // batch_size)
     return math.inf
+
+
+def fraction_done(
+    until: Period, done: Progress, batches: int, steps: int | None, ahead: np.ndarray | int = 0, batch_size: int = 0
+) -> np.ndarray:
+    """The part of a run that is done after `ahead` more steps. `batches` of the epoch's `steps` are done."""
+    unit, amount = parts(until)
+    if unit == "epochs":
+        # A stream that has no length is taken to be as long as its earlier epochs.
+        length = steps or (done.epochs and (done.steps - batches) / done.epochs) or np.inf
+        return np.minimum((done.epochs + np.minimum((batches + ahead) / length, 1)) / amount, 1)
+    per_step = {"steps": 1, "samples": batch_size, "seconds": 0}[unit]
+    return np.minimum((getattr(done, unit) + ahead * per_step) / amount, 1)

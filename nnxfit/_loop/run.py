@@ -1,30 +1,32 @@
 """A run, as callbacks and the caller of `fit` see it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, Row
+from nnxfit._base.types import Metric, Optimizers
 from nnxfit._loop.curves import draw_curves
-from nnxfit._loop.period import Progress
+from nnxfit._loop.state import BestModel, RunState
+
+T = TypeVar("T")
 
 _MAX_METRIC_NAME = 200
 
 
-@dataclass(frozen=True)
-class BestModel:
-    """The model that a run keeps. `metric` and `value` are None where it keeps the final one unscored."""
+class _Shown(Generic[T]):
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    metric: str | None
-    value: float | None
-    step: int
-    epoch: int
-    path: Path | None
-    mode: str | None
+    def __get__(self, run: "Run | None", owner: type) -> T:
+        return self if run is None else getattr(run._state, self._name)  # type: ignore[return-value]  # noqa: SLF001
+
+    def __set__(self, run: "Run", value: object) -> None:
+        raise AttributeError(f"Run.{self._name} is read-only. A callback can call run.log and run.stop.")
 
 
 class Run:
@@ -40,51 +42,39 @@ class Run:
         timing: the seconds that this call of `fit` spent on each activity.
     """
 
-    def __init__(self, model: Any = None, optimizer: Any = None) -> None:
-        self.epoch = 0
-        self.metrics: dict[str, Any] = {}
-        self.history: list[Row] = []
-        self.status = "running"
-        self.ckpt_dir: Path | None = None
-        self.log_dir: Path | None = None
-        self.timing: dict[str, float] = {}
-        self._model, self._optimizer = model, optimizer
-        self._done = Progress()
-        self._batches = 0  # done in the present epoch
-        self._best: BestModel | None = None
-        self._stopping = False
-        self._resumable = False
-        # What the actions at the present step have measured. None between such steps.
-        self._row: Row | None = None
-        self._images: dict[str, np.ndarray] = {}
-        self._lend: Callable[[], None] | None = None
-        self._write_best: Callable[[], None] | None = None
+    def __init__(self, model: nnx.Module | None = None, optimizer: Optimizers | None = None) -> None:
+        self._state = RunState(model, optimizer)
+
+    # Read-only views of the loop's state.
+    epoch = _Shown[int]()
+    metrics = _Shown[dict[str, Metric]]()
+    history = _Shown[list[Row]]()
+    status = _Shown[str]()
+    ckpt_dir = _Shown[Path | None]()
+    log_dir = _Shown[Path | None]()
+    timing = _Shown[dict[str, float]]()
 
     @property
     def model(self) -> Any:
-        """The user's own model, brought up to date. What a callback changes in it is trained on."""
-        if self._lend:
-            self._lend()
-        return self._model
+        """The user's own model. What a callback changes in it is trained on."""
+        return self._state.model
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer, brought up to date in the same way."""
-        if self._lend:
-            self._lend()
-        return self._optimizer
+        """The optimizer, which a callback may change too."""
+        return self._state.optimizer
 
     @property
     def step(self) -> int:
         """The number of steps done."""
-        return self._done.steps
+        return self._state.done.steps
 
     @property
     def best(self) -> BestModel | None:
         """The best model so far (`metric`, `value`, `step`, `epoch`, `path`). Its checkpoint is complete."""
-        if self._write_best:
-            self._write_best()
-        return self._best
+        if self._state.wait_for_best:
+            self._state.wait_for_best()
+        return self._state.best
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """From a callback, logs scalars and images at the present step.
@@ -92,7 +82,7 @@ class Run:
         Scalars go to the history and TensorBoard. Images, shaped (H, W), (H, W, C) or (N, H, W, C), as
         uint8 or as floats in [0, 1], go to TensorBoard.
         """
-        if self._row is None:
+        if (at := self._state.boundary) is None:
             raise RuntimeError("run.log works inside a callback, while the run is going.")
         for name, value in {**(values or {}), **named}.items():
             if not isinstance(name, str) or name in ("step", "epoch") or not 0 < len(name) <= _MAX_METRIC_NAME:
@@ -108,13 +98,13 @@ class Run:
                     f"4 channels, got {checks.brief(value)} of shape {array.shape}."
                 )
             if array.size == 1:
-                self._row[name] = self.metrics[name] = float(array.item())
+                at.record("callbacks", {name: float(array.item())})
             else:
-                self._images[name] = array
+                at.images[name] = array
 
     def stop(self) -> None:
         """From a callback, ends the run at the present step, which is scored and saved as any last step is."""
-        self._stopping = True
+        self._state.stop_requested = True
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Draws the curves, marks the best step, and returns the matplotlib figure. Needs the extra `plot`.
@@ -122,17 +112,13 @@ class Run:
         Args:
             path: a file to save the picture to.
         """
-        return draw_curves(self.history, self._best.step if self._best else None, path)
+        return draw_curves(self.history, best.step if (best := self._state.best) else None, path)
 
     def __repr__(self) -> str:
-        return f"Run(status={self.status!r}, step={self.step}, epoch={self.epoch}, best={self._best})"
+        return f"Run(status={self.status!r}, step={self.step}, epoch={self.epoch}, best={self._state.best})"
 
-    def _record(self, prefix: str, values: dict[str, Any]) -> None:
-        assert self._row is not None
-        named = {f"{prefix}/{k}": v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
-        self._row.update(named)
-        self.metrics.update(named)
 
-    def _set_history(self, history: list[Row]) -> None:
-        self.history = history
-        self.metrics = {k: v for row in history for k, v in row.items() if k not in ("step", "epoch")}
+def view_of(state: RunState) -> Run:
+    run = Run()
+    run._state = state  # noqa: SLF001
+    return run

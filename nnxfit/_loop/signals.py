@@ -1,9 +1,16 @@
 """SIGTERM and Ctrl-C, put off until the next step boundary."""
 
+import os
 import signal
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from types import FrameType
-from typing import Any
+
+from nnxfit._base import cluster
+
+Handler = Callable[[int, FrameType | None], object] | int
 
 
 class Interrupted(BaseException):
@@ -15,18 +22,36 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
-        self._earlier: dict[int, Any] = {}
+        self._earlier: dict[int, Handler] = {}
+        self._alone, self._interruptible = not cluster.several(), False
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():  # only that thread may set handlers
+            _installed().append(self)
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) != signal.SIG_IGN:
                     self._earlier[number] = signal.signal(number, self._note) or signal.SIG_DFL
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self in _installed():
+            _installed().remove(self)
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
+
+    @property
+    def interrupts_all(self) -> bool:
+        """Whether a signal has come, and no other process must first agree to stop."""
+        return bool(self.received) and self._alone
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For waiting on a loader, which may hang. Nothing is half done here, so a signal acts at once."""
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
 
     def deliver(self) -> None:
         """Does what the signal would have done. This returns if the program's own handler does."""
@@ -44,3 +69,24 @@ class Signals:
             self.received = 0
             raise KeyboardInterrupt
         self.received = number
+        # PyTorch raises from this handler, wherever we are, when the same signal has ended a loader's workers.
+        if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
+            self._earlier.setdefault(signal.SIGCHLD, handler)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+        if self._interruptible and self._alone:
+            self._interruptible = False
+            raise Interrupted
+
+
+@cache
+def _installed() -> list[Signals]:
+    """Those whose handlers are set. A forked worker gets the earlier handlers back, or it could not be terminated."""
+    installed: list[Signals] = []
+
+    def uninstall() -> None:
+        for each in installed[::-1]:
+            each.__exit__()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=uninstall)
+    return installed

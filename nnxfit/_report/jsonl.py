@@ -1,31 +1,39 @@
 """`metrics.jsonl` and `hparams.json`."""
 
 import json
-from typing import Any
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from nnxfit._base import files
 from nnxfit._base.files import Row
+from nnxfit._base.types import Json
 from nnxfit._checkpoint.format import HISTORY
-from nnxfit._loop.actions import Reporter
-from nnxfit._loop.run import Run
+from nnxfit._loop.loggers import Status
+
+HPARAMS = "hparams.json"
 
 
-class JsonFiles(Reporter):
-    def __init__(self, hparams: dict[str, Any]) -> None:
-        self._hparams = hparams
+class JsonFiles:
+    """A logger. `history` has the rows up to the point that the run resumes from."""
 
-    def start(self, run: Run) -> None:
-        assert run.log_dir is not None
-        self._path = run.log_dir / HISTORY
-        files.write_atomically(run.log_dir / "hparams.json", json.dumps(self._hparams, indent=2) + "\n")
+    def __init__(self, folder: Path, hparams: Mapping[str, Json], history: Sequence[Row]) -> None:
+        self._path, self._hparams, self._rows = folder / HISTORY, hparams, list(history)
+
+    def start(self, status: Status) -> None:
         # On a resume, this drops the rows that came after the resume point. They will be written again.
-        files.write_atomically(self._path, files.format_rows(run.history))
+        if self._rows or status.status == "running":
+            self._write_all()
 
-    def row(self, run: Run, row: Row, images: dict[str, np.ndarray]) -> None:
-        if run.history and run.history[-1] is row:
+    def log(self, row: Row) -> None:
+        adds_to_last = bool(self._rows) and self._rows[-1]["step"] == row["step"]
+        self._rows.append(self._rows.pop() | row if adds_to_last else row)
+        if adds_to_last or not self._path.exists():  # the logs may be deleted while a run goes on
+            self._write_all()
+        else:
             with self._path.open("a") as file:
                 file.write(files.format_rows([row]))
-        elif len(row) > 2:  # it was merged into the last row
-            files.write_atomically(self._path, files.format_rows(run.history))
+
+    def _write_all(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(self._path.with_name(HPARAMS), json.dumps(self._hparams, indent=2) + "\n")
+        files.write_atomically(self._path, files.format_rows(self._rows))

@@ -2,97 +2,98 @@
 
 import json
 import math
-import sys
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
-from nnxfit._loop.actions import Reporter
-from nnxfit._loop.run import Run
-from nnxfit._report import hparams as hparams_
+from nnxfit._base.types import Json
+from nnxfit._compat.events import import_tensorboardx, open_event_file
+from nnxfit._loop.loggers import Status
+from nnxfit._report.hparams import flat
 
 _SECONDS_BETWEEN_LIVE_POINTS = 1.0
 
 
-class TensorBoard(Reporter):
-    """Writes events itself, in the caller's thread: each is on disk before any resume point that follows it.
+class TensorBoard:
+    """A logger.
 
     Args:
+        history: the rows up to the point that the run resumes from. They are written if the events are gone.
         first_step: TensorBoard forgets what an earlier attempt logged from this step on.
     """
 
-    def __init__(self, hparams: dict[str, Any], first_step: int) -> None:
-        self._hparams, self._first_step = hparams, first_step
-        self._writer: Any = None
-        self._live_at = -math.inf
-
-    def start(self, run: Run) -> None:
-        self._tb = _import_tensorboardx()
-        assert run.log_dir is not None
-        # The suffix keeps two writers that open within one second apart, and in order.
-        self._writer = self._tb.event_file_writer.EventsWriter(str(run.log_dir / "events"), f".{time.time_ns()}")
+    def __init__(self, folder: Path, hparams: Mapping[str, Json], history: Sequence[Row], first_step: int) -> None:
+        lost = () if any(folder.glob("events.out.*")) else history
+        self._tb, self._file = import_tensorboardx(), open_event_file(folder)
+        self._status, self._live_at, self._mark = Status(), -math.inf, (0, 0.0)
+        self._tags: dict[tuple[str, str], str] = {}
         marker = self._tb.proto.event_pb2.SessionLog
         # TensorBoard's Python reader ignores the first such marker, so a fresh run has one too.
-        self._write(self._first_step, session_log=marker(status=marker.START))
-        values = {printable(k): _hparam(v) for k, v in hparams_.flat(self._hparams).items()}
+        self._write(0 if lost else first_step, session_log=marker(status=marker.START))
+        values = {printable(name): _hparam(value) for name, value in flat(hparams).items()}
         # Without the experiment summary, TensorBoard takes its columns from all runs, not from one.
         self._write(0, summary=self._tb.summary.hparams(values, {})[1])
-        self._mark = (run._done.samples, 0.0)
+        for row in lost:
+            self._scalars(row["step"], "row", row)
 
-    def progress(self, run: Run, step: int, recent: dict[str, float]) -> None:
+    def start(self, status: Status) -> None:
+        self._mark = (status.done.samples, 0.0)
+
+    def update(self, status: Status) -> None:
+        self._status = status
+
+    def log(self, row: Row) -> None:
+        self._scalars(row["step"], "row", row)
+        own = {"train/examples_per_second": self._throughput()} if any(k.startswith("train/") for k in row) else {}
+        if (best := self._status.best) and best.metric and best.metric in row and best.value is not None:
+            own["metric/" + best.metric.split("/", 1)[-1]] = best.value
+        self._scalars(row["step"], "own", own)
+
+    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
         if time.monotonic() - self._live_at >= _SECONDS_BETWEEN_LIVE_POINTS:
             self._live_at = time.monotonic()
-            self._scalars(step, {f"live/{name}": value for name, value in recent.items()})
+            self._scalars(step, "own", {f"live/{name}": value for name, value in means.items()})
 
-    def row(self, run: Run, row: Row, images: dict[str, np.ndarray]) -> None:
-        values = {k: v for k, v in row.items() if k not in ("step", "epoch") and not isinstance(v, list)}
-        if any(name.startswith("train/") for name in values):
-            values["train/examples_per_second"] = self._throughput(run)
-        if (best := run._best) and best.metric in row:
-            values["metric/" + best.metric.split("/", 1)[-1]] = best.value
-        self._scalars(run.step, values)
+    def log_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         for name, image in images.items():
             summary = self._tb.summary.image("image", _as_picture(image), dataformats="HWC")
-            summary.value[0].tag = printable(name)
-            self._write(run.step, summary=summary)
+            summary.value[0].tag = self._tag("image", name)
+            self._write(step, summary=summary)
 
-    def close(self, run: Run) -> None:
-        if self._writer is not None:
-            self._writer.close()
+    def finish(self, status: Status) -> None:
+        self._file.close()
 
-    def _throughput(self, run: Run) -> float:
+    def _throughput(self) -> float:
         """Examples a second since the last row, over the time spent stepping and waiting for data."""
-        samples, seconds = (run._done.samples, sum(run.timing.get(k, 0) for k in ("stepping", "waiting for data")))
-        (earlier_samples, earlier_seconds), self._mark = self._mark, (samples, seconds)
-        return (samples - earlier_samples) / max(seconds - earlier_seconds, 1e-9)
+        timing = self._status.timing
+        now = (self._status.done.samples, timing.get("stepping", 0) + timing.get("waiting for data", 0))
+        (samples, seconds), self._mark = self._mark, now
+        return (now[0] - samples) / max(now[1] - seconds, 1e-9)
 
-    def _scalars(self, step: int, values: dict[str, Any]) -> None:
+    def _tag(self, source: str, name: str) -> str:
+        """Two series never share a tag, even where the user's name is one of ours."""
+        if (source, name) not in self._tags:
+            tag = printable(name)
+            while tag in self._tags.values():
+                tag += "'"
+            self._tags[source, name] = tag
+        return self._tags[source, name]
+
+    def _scalars(self, step: int, source: str, values: Row) -> None:
         summary = self._tb.proto.summary_pb2.Summary
-        tagged = [summary.Value(tag=printable(name), simple_value=value) for name, value in values.items()]
+        scalars = {k: v for k, v in values.items() if k not in ("step", "epoch") and not isinstance(v, list)}
+        tagged = [summary.Value(tag=self._tag(source, name), simple_value=value) for name, value in scalars.items()]
         self._write(step, summary=summary(value=tagged))
 
-    def _write(self, step: int, **content: Any) -> None:
-        self._writer.write_event(self._tb.proto.event_pb2.Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
+    def _write(self, step: int, **content: object) -> None:
+        self._file.write(self._tb.proto.event_pb2.Event(wall_time=time.time(), step=step, **content))
 
 
-def _import_tensorboardx() -> Any:
-    # tensorboardX imports PyTorch wherever it is installed, for one type alias, and that takes seconds.
-    hide_torch = "torch" not in sys.modules and "tensorboardX" not in sys.modules
-    if hide_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        import tensorboardX
-    finally:
-        if hide_torch:
-            del sys.modules["torch"]
-    return tensorboardX
-
-
-def _hparam(value: Any) -> bool | float | str:
+def _hparam(value: Json) -> bool | float | str:
     """TensorBoard knows three types, and drops the rest."""
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= 2**53):
         return value

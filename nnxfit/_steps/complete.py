@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 
 from nnxfit._base.graph import by_path
 from nnxfit._base.modes import set_mode
+from nnxfit._base.types import Optimizers
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.classes import Task, applying
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
 from nnxfit._steps.readings import Latest, Reading, as_readings, tracing_a_step
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._anatomy import anatomy
 from nnxfit.optim._constraints import constraint_counts, enforce_constraints
 from nnxfit.optim._rates import learning_rates
 
@@ -20,12 +22,21 @@ from nnxfit.optim._rates import learning_rates
 Step = Callable[[Any, Any, Clock], dict[str, Reading]]
 
 
-def named_optimizers(optimizer: Any) -> dict[str, nnx.Optimizer]:
+def named_optimizers(optimizer: Optimizers) -> dict[str, nnx.Optimizer]:
     """The optimizers in what the user passed. A single one has the name ""."""
     if isinstance(optimizer, nnx.Optimizer):
         return {"": optimizer}
     items = optimizer.items() if isinstance(optimizer, Mapping) else enumerate(optimizer)
     return {str(name): each for name, each in items}
+
+
+def rates_of(optimizer: Optimizers) -> dict[str, jax.typing.ArrayLike]:
+    """The learning rates of the latest update, under the names that they are logged by."""
+    return {
+        "/".join(filter(None, ("learning_rate", name, group))): rate
+        for name, each in named_optimizers(optimizer).items()
+        for group, rate in learning_rates(anatomy(each.tx), nnx.as_pure(each.opt_state)).items()
+    }
 
 
 def for_training(train_step: TrainStep, task: Task | None) -> Step:
@@ -37,9 +48,7 @@ def for_training(train_step: TrainStep, task: Task | None) -> Step:
             readings = as_readings(train_step(model, optimizer, batch, clock), count_examples(batch), "loss")
         for name, each in optimizers.items():
             enforce_constraints(model, each, counts[name])
-            for group, rate in learning_rates(anatomy(each.tx), nnx.as_pure(each.opt_state)).items():
-                readings.setdefault("/".join(filter(None, ("learning_rate", name, group))), Latest(rate))
-        return readings
+        return readings | {name: Latest(rate) for name, rate in rates_of(optimizer).items() if name not in readings}
 
     return step
 

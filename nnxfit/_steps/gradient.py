@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnxfit._base import checks, jaxprs
+from nnxfit._base import checks
 from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._compat.bfloat16 import with_bfloat16_products
 from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
@@ -81,7 +82,7 @@ class GradientStep:
             microbatch.refuse_batch_statistics(model)
             differentiate = microbatch.in_parts(whole, self.microbatches)
         if self.bfloat16:
-            differentiate = jaxprs.rewritten(differentiate, _products_in_bfloat16)
+            differentiate = with_bfloat16_products(differentiate)
 
         def value_fn(params: Any) -> jax.Array:
             return forward(jax.tree.leaves(params), pure.arrays, batch, clock)[0]
@@ -109,12 +110,3 @@ def gradient_step(objective: Objective, *, microbatches: int = 1, compute_dtype:
             "without loss scaling, which nnxfit does not do; bfloat16 needs none."
         )
     return GradientStep(objective, checks.whole("microbatches", microbatches), dtype == jnp.bfloat16)
-
-
-def _products_in_bfloat16(name: str, operands: list[Any], params: dict[str, Any]) -> Callable[..., Any] | None:
-    # Done on the traced program, this reaches every layer and every bare `@`, and changes no other type.
-    primitive = {"dot_general": jax.lax.dot_general_p, "conv_general_dilated": jax.lax.conv_general_dilated_p}.get(name)
-    if primitive is None or any(x.dtype != jnp.float32 for x in operands):
-        return None
-    params = params | {"preferred_element_type": jnp.dtype(params["preferred_element_type"] or jnp.float32)}
-    return lambda a, b: primitive.bind(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), **params)

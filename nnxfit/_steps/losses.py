@@ -36,8 +36,9 @@ class LossFn:
             with jax.numpy_rank_promotion("raise") if may_broadcast else nullcontext():
                 return loss_and_metrics(self._of_three(outputs, labels, epoch))
         except ValueError as error:
-            if not may_broadcast or "rank_promotion" not in str(error):
+            if not may_broadcast:
                 raise
+            self._of_three(outputs, labels, epoch)  # raises again if broadcasting was not the cause
             raise ValueError(
                 f"loss_fn would broadcast outputs of shape {outputs.shape} against labels of shape "
                 f"{labels.shape}, and so compare every example with every other. Reshape the labels to "

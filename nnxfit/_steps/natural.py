@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base import checks
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.fields import CallReader
 from nnxfit._steps.gradient import Differentiable, TrainStep
@@ -16,7 +17,6 @@ from nnxfit._steps.losses import LossFn
 from nnxfit._steps.readings import as_readings, scalar_loss, widen, with_loss
 from nnxfit._steps.supervised import Supervised
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._anatomy import anatomy
 
 HessianSqrt = Callable[[Any, Any], Any]
 

@@ -1,23 +1,16 @@
 """Scoring by the user's own objective."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping
 
-import jax
 from flax import nnx
 
 from nnxfit._base.types import PyTree
+from nnxfit._compat.calls import noting_calls
 from nnxfit._steps import classes
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import Objective
 from nnxfit._steps.readings import loss_and_metrics, with_loss
 from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, keys_named
-
-
-class Noted(NamedTuple):
-    arguments: tuple[PyTree, ...]
-    outputs: PyTree
 
 
 def objective_score(objective: Objective, form: classes.Form | None) -> Callable[[nnx.Module, PyTree, Clock], PyTree]:
@@ -43,28 +36,3 @@ def label_key(batch: PyTree) -> Hashable | None:
     if not labels and len(inputs) == 1:
         labels = [key for key in batch if key not in inputs]
     return labels[0] if len(labels) == 1 else None
-
-
-@contextmanager
-def noting_calls(model: nnx.Module, first_outputs: PyTree = None) -> Iterator[list[Noted]]:
-    """Collects each `model(...)`. The model is a trace's own copy.
-
-    Args:
-        first_outputs: what the first call returns, in the place of its own outputs.
-    """
-    calls: list[Noted] = []
-    own_type = type(model)
-
-    def call(self: nnx.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        outputs = own_type.__call__(self, *args, **kwargs)
-        calls.append(Noted(args, outputs if calls or first_outputs is None else first_outputs))
-        return calls[-1].outputs
-
-    if callable(model):
-        is_pytree = not jax.tree_util.all_leaves([model])
-        noting = type(own_type)(own_type.__name__, (own_type,), {"__call__": call}, pytree=is_pytree)  # type: ignore[misc]
-        object.__setattr__(model, "__class__", noting)
-    try:
-        yield calls
-    finally:
-        object.__setattr__(model, "__class__", own_type)

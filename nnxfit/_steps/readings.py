@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.checks import brief
+from nnxfit._base.text import add_uniquely
 
 _STATIC = {"static": True}
 
@@ -117,12 +118,13 @@ def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]
         if not isinstance(name, str):
             raise TypeError(f"Metric names must be strings, got {brief(name)}.")
         if isinstance(value, Mapping):
-            readings |= {f"{name}/{k}": v for k, v in as_readings(value, size, default_name).items()}
+            for inner, reading in as_readings(value, size, default_name).items():
+                add_uniquely(readings, f"{name}/{inner}", reading)
         elif isinstance(exact := _as_exact(value), Reading):
-            readings[name] = exact
+            add_uniquely(readings, name, exact)
         elif isinstance(value, Mean | jax.Array | np.ndarray | np.number | int | float):
             _check_mean(name, value)
-            readings[name] = Sum(total_and_count(value, size), divide)
+            add_uniquely(readings, name, Sum(total_and_count(value, size), divide))
         else:
             raise TypeError(
                 f"The metric {name!r} must be a number, an array or a Mean, got {brief(value)}. Return several "

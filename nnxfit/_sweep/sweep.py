@@ -11,7 +11,7 @@ from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._checkpoint import format, runs
 from nnxfit._fit.fit import fit
-from nnxfit._fit.reopen import load_run
+from nnxfit._fit.load_run import load_run
 from nnxfit._loop.run import Run
 from nnxfit._sweep.settings import differences, expand
 from nnxfit._sweep.table import Sweep, describe, outcome

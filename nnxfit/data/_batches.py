@@ -10,7 +10,7 @@ import numpy as np
 
 from nnxfit._base import checks
 from nnxfit._base.types import Data, PyTree, RawItem
-from nnxfit.data import _grain
+from nnxfit._compat import grain_epochs
 from nnxfit.data._convert import NotConverted, is_column, to_numpy
 from nnxfit.data._fields import Batch, common_length, stack
 from nnxfit.data._reader import Reader
@@ -66,35 +66,19 @@ class Batches:
         seed: int | None = None,
         drop_remainder: bool = False,
     ) -> None:
-        self.batch_size = checks.whole("batch_size", batch_size)
-        self._shuffle = shuffle
-        self._seed = None if seed is None else checks.seed(seed)
-        self._drop_remainder = drop_remainder
-        self._read_example: Callable[[RawItem], PyTree] = Reader().example
-        self._examples: Data = None
-        self._arrays: PyTree = None
-        self._filtered = _grain.is_filtered(data)
-        if is_whole_set(data) or may_be_whole_set(data):
-            self._arrays = Reader().whole_set(data)
-            self._size = common_length(self._arrays)
-        elif is_indexable(data) and not isinstance(data, str | bytes):
-            self._examples, self._size = data, len(data)
-        else:
-            raise TypeError(
-                f"Batches needs arrays, or examples with len and indexing, got {checks.brief(data)}. "
-                "A stream of examples goes straight to fit, with batch_size=."
-            )
-        if self._size == 0:
-            raise ValueError("The data set is empty: it has no examples.")
-        if drop_remainder and self._size < self.batch_size:
-            raise ValueError(
-                f"drop_remainder=True leaves no batch of {batch_size} among {self._size} examples. Lower batch_size."
-            )
+        self._batcher = Batcher(data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batcher.batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self._batcher.batch_size = checks.whole("batch_size", value)
 
     def __len__(self) -> int:
         """The number of batches in an epoch. For a filtered grain data set, counting them reads it once."""
-        full, rest = divmod(self._kept if self._filtered else self._size, self.batch_size)
-        return full + (rest > 0 and not self._drop_remainder)
+        return len(self._batcher)
 
     def __iter__(self) -> Iterator[PyTree]:
         """The batches of epoch 1."""
@@ -102,51 +86,100 @@ class Batches:
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[PyTree]:
         """The batches of an epoch (counted from 1), from batch `start` on. Earlier ones are not read."""
+        return self._batcher.epoch(epoch, start)
+
+
+def batcher_of(batches: Batches) -> "Batcher":
+    return batches._batcher  # noqa: SLF001
+
+
+class Batcher:
+    """`Batches` as the rest of this package sees it."""
+
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        drop_remainder: bool = False,
+    ) -> None:
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.shuffle = shuffle
+        self.seed = None if seed is None else checks.seed(seed)
+        self.drop_remainder = drop_remainder
+        self.read_example: Callable[[RawItem], PyTree] = Reader().example
+        self.examples: Data = None
+        self.arrays: PyTree = None
+        self.filtered = grain_epochs.is_filtered(data)
+        if is_whole_set(data) or may_be_whole_set(data):
+            self.arrays = Reader().whole_set(data)
+            self.size = common_length(self.arrays)
+        elif is_indexable(data) and not isinstance(data, str | bytes):
+            self.examples, self.size = data, len(data)
+        else:
+            raise TypeError(
+                f"Batches needs arrays, or examples with len and indexing, got {checks.brief(data)}. "
+                "A stream of examples goes straight to fit, with batch_size=."
+            )
+        if self.size == 0:
+            raise ValueError("The data set is empty: it has no examples.")
+        if drop_remainder and self.size < self.batch_size:
+            raise ValueError(
+                f"drop_remainder=True leaves no batch of {batch_size} among {self.size} examples. Lower batch_size."
+            )
+
+    def __len__(self) -> int:
+        full, rest = divmod(self._kept if self.filtered else self.size, self.batch_size)
+        return full + (rest > 0 and not self.drop_remainder)
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[PyTree]:
         epoch, start = checks.whole("epoch", epoch), checks.whole("start", start, 0)
-        order, size = self._order(epoch), self.batch_size
-        if self._filtered:  # only reading tells where a batch starts
+        order, size = self.order(epoch), self.batch_size
+        if self.filtered:  # only reading tells where a batch starts
             return itertools.islice(self._grouped(self._read(order, epoch)), start, None)
-        if _grain.is_map(self._examples):  # its threads read on past the end of a batch
+        if grain_epochs.is_map(self.examples):  # its threads read on past the end of a batch
             return self._grouped(self._read(order[start * size :], epoch))
-        return (self._take(order[i * size : (i + 1) * size]) for i in range(start, len(self)))
+        return (self.take(order[i * size : (i + 1) * size]) for i in range(start, len(self)))
 
     @cached_property
     def _kept(self) -> int:
-        return sum(1 for _ in self._read(np.arange(self._size), 1))
+        return sum(1 for _ in self._read(np.arange(self.size), 1))
 
-    def _order(self, epoch: int) -> np.ndarray:
-        if not self._shuffle:
-            return np.arange(self._size)
+    def order(self, epoch: int) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(self.size)
         # RandomState, unlike Generator, promises the same stream in every NumPy release.
-        return np.random.RandomState([self._seed or 0, epoch]).permutation(self._size)
+        return np.random.RandomState([self.seed or 0, epoch]).permutation(self.size)
 
-    def _take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
-        if self._examples is None:
-            return jax.tree.map(lambda array: np.asarray(array[indices]), self._arrays)
-        return stack([self._read_example(example) for example in self._read(indices, epoch)])
+    def take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
+        if self.examples is None:
+            return jax.tree.map(lambda array: np.asarray(array[indices]), self.arrays)
+        return stack([self.read_example(example) for example in self._read(indices, epoch)])
 
     def _read(self, indices: np.ndarray, epoch: int) -> Iterable[RawItem]:
-        if _grain.is_map(self._examples):
-            return (example for example in _grain.read(self._examples, indices, epoch) if example is not None)
-        if read_many := getattr(self._examples, "__getitems__", None):
+        if grain_epochs.is_map(self.examples):
+            return (example for example in grain_epochs.read(self.examples, indices, epoch) if example is not None)
+        if read_many := getattr(self.examples, "__getitems__", None):
             return read_many(indices.tolist())
-        return (self._examples[i] for i in indices.tolist())
+        return (self.examples[i] for i in indices.tolist())
 
     def _grouped(self, examples: Iterable[RawItem]) -> Iterator[PyTree]:
-        converted = map(self._read_example, examples)
+        converted = map(self.read_example, examples)
         while group := list(itertools.islice(converted, self.batch_size)):
-            if len(group) == self.batch_size or not self._drop_remainder:
+            if len(group) == self.batch_size or not self.drop_remainder:
                 yield stack(group)
 
-    def _adapted(self, reader: Reader, seed: int | None, whole: bool) -> "Batches":
+    def adapted(self, reader: Reader, seed: int | None, whole: bool) -> "Batcher":
         """A copy that yields the reader's batches, in the data's own order if `seed` is None."""
         adapted = copy.copy(self)
-        adapted._read_example = reader.example
-        adapted._shuffle = self._shuffle and seed is not None
-        adapted._drop_remainder = self._drop_remainder and not whole
-        adapted._seed = seed if self._seed is None else self._seed
-        if self._arrays is not None:
-            adapted._arrays = reader.batch(self._arrays)
+        adapted.read_example = reader.example
+        adapted.shuffle = self.shuffle and seed is not None
+        adapted.drop_remainder = self.drop_remainder and not whole
+        adapted.seed = seed if self.seed is None else self.seed
+        if self.arrays is not None:
+            adapted.arrays = reader.batch(self.arrays)
         return adapted
 
 

@@ -1,6 +1,8 @@
 """Blocks: consecutive batches of one shape, stacked so that one call can run many steps."""
 
+import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +12,12 @@ import numpy as np
 
 from nnxfit.data._fields import BatchSpec
 
-Capacity = Callable[[BatchSpec], int]
+# The slots of a block, given the shape of its batches and the most of them that are expected in a row.
+Capacity = Callable[[BatchSpec, int], int]
 
 # JAX's CPU backend takes a host buffer without copying it if it is aligned like this.
 _ALIGNMENT = 64
+_SHORT_RUN, _LONG_RUN = 4, 32
 
 
 class Item(NamedTuple):
@@ -34,6 +38,25 @@ class Block:
     last: bool  # whether the epoch ends with it
 
 
+class Runs:
+    """Learns which shapes of batch come many in a row. The others get small blocks."""
+
+    def __init__(self) -> None:
+        self._long: set[BatchSpec] = set()
+        self._interleaved = False
+
+    def noting(self, items: Iterator[Item]) -> Iterator[Item]:
+        for changes, (spec, run) in enumerate(itertools.groupby(items, lambda item: item.spec)):
+            self._interleaved |= changes >= _SHORT_RUN
+            for count, item in enumerate(run):
+                if count == _LONG_RUN:
+                    self._long.add(spec)
+                yield item
+
+    def expected(self, spec: BatchSpec, is_usual: bool) -> int:
+        return sys.maxsize if spec in self._long or (is_usual and not self._interleaved) else _SHORT_RUN
+
+
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -52,7 +75,7 @@ def gather(array: np.ndarray, indices: np.ndarray, capacity: int, dtype: np.dtyp
     return buffer
 
 
-def pack(items: Iterator[Item], capacity: Capacity, patience: float) -> Iterator[Block]:
+def pack(items: Iterator[Item], capacity: Callable[[BatchSpec], int], patience: float) -> Iterator[Block]:
     """Stacks batches into blocks. A block that has taken `patience` seconds to fill goes as it is.
 
     If the loader raises, the batches before the failure are yielded first.

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from nnxfit._base.types import Data
+from nnxfit._compat.loaders import splits_a_shuffle
 
 # Where a PyTorch DataLoader keeps the parts that decide its order.
 _PARTS = ("sampler", "batch_sampler", "dataset")
@@ -27,7 +28,7 @@ class EpochHooks:
 
     def __init__(self, loader: Data) -> None:
         self._counted = [(part, _own_epoch(part)) for part in parts_of(loader) if hasattr(part, "set_epoch")]
-        if any(_splits_a_shuffle(getattr(part, "_ex_iterable", None)) for part, _ in self._counted):
+        if any(splits_a_shuffle(part) for part, _ in self._counted):
             self._counted = []
             warnings.warn(
                 "train_ds is cut from a shuffled stream with take or skip. Another shuffle would move held-out "
@@ -66,14 +67,6 @@ class EpochHooks:
         """Leaves the loader at the epoch that it came with, so that a resume counts from the same one."""
         for part, first in self._counted:
             part.set_epoch(first)
-
-
-def _splits_a_shuffle(step: Data, is_cut: bool = False) -> bool:
-    """Whether a Hugging Face stream has a `take` or `skip` after a `shuffle`."""
-    name = type(step).__name__
-    inner = [*getattr(step, "ex_iterables", ()), getattr(step, "ex_iterable", None)]
-    is_cut = is_cut or name.startswith(("Take", "Skip"))
-    return (is_cut and "Shuffled" in name) or any(_splits_a_shuffle(each, is_cut) for each in inner if each is not None)
 
 
 def _own_epoch(part: Data) -> int:

@@ -1,5 +1,7 @@
 """Data that can be read by number."""
 
+import collections
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -9,8 +11,9 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.types import Data, Json, PyTree
-from nnxfit.data import _blocks, _grain
-from nnxfit.data._batches import Batches
+from nnxfit._compat import grain_epochs
+from nnxfit.data import _blocks
+from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Capacity
 from nnxfit.data._fields import BatchSpec, spec_of
 from nnxfit.data._reader import Reader
@@ -22,41 +25,41 @@ _BYTES_READ_AT_ONCE = 2**24
 class IndexedExamples(Source):
     """Arrays, or examples with `len` and indexing."""
 
-    def __init__(self, name: str, reader: Reader, batches: Batches, *, trains: bool) -> None:
-        super().__init__(name, reader, batches._examples if trains else None)
-        self._data, self.arrays, self._batch_size = batches, batches._arrays, batches.batch_size
-        self.in_memory = self.arrays is not None or isinstance(batches._examples, list | tuple)
-        if batches._size >= sys.maxsize:  # how grain says it
+    def __init__(self, name: str, reader: Reader, batches: Batcher, *, trains: bool) -> None:
+        super().__init__(name, reader, batches.examples if trains else None)
+        self._data, self.arrays, self._batch_size = batches, batches.arrays, batches.batch_size
+        self.in_memory = self.arrays is not None or isinstance(batches.examples, list | tuple)
+        if batches.size >= sys.maxsize:  # how grain says it
             raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
 
         def sample() -> PyTree:
-            rows = self.first if batches._filtered else batches._take(np.linspace(0, batches._size - 1, 32).astype(int))
+            rows = self.first if batches.filtered else batches.take(np.linspace(0, batches.size - 1, 32).astype(int))
             # The inputs of examples may be augmented at random as they are read, and so prove nothing.
-            return np.array(batches._size), rows.labels if self.arrays is None and reader.needs_labels else rows
+            return np.array(batches.size), rows.labels if self.arrays is None and reader.needs_labels else rows
 
         self._find_shares(sample)
         batches.batch_size = self._local_size(batches.batch_size)
         vars(self).pop("first", None)  # a sample was batched for all processes
-        self.steps = None if batches._filtered else max(cluster.gather(len(batches)))
-        self._examples = sum(cluster.gather(batches._size)) if self.shares > 1 else batches._size
+        self.steps = None if batches.filtered else max(cluster.gather(len(batches)))
+        self._examples = sum(cluster.gather(batches.size)) if self.shares > 1 else batches.size
 
     @cached_property
     def first(self) -> PyTree:
-        if not self._data._filtered:
-            return self._data._take(np.arange(min(self._data.batch_size, self._data._size)))
-        for batch in self._data:
+        if not self._data.filtered:
+            return self._data.take(np.arange(min(self._data.batch_size, self._data.size)))
+        for batch in self._data.epoch(1):
             return batch
         raise self._empty()
 
     @cached_property
     def specs(self) -> list[BatchSpec]:
         (usual,) = super().specs
-        rest = self._data._size % usual.size
-        short = rest and self.shares == 1 and not self._data._drop_remainder and not self._data._filtered
+        rest = self._data.size % usual.size
+        short = rest and self.shares == 1 and not self._data.drop_remainder and not self._data.filtered
         return [usual, usual.resized(rest)] if short else [usual]
 
     def describe(self) -> dict[str, Json]:
-        order = self._data._seed if self._data._shuffle else "none"
+        order = self._data.seed if self._data.shuffle else "none"
         sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
         return super().describe() | sizes
 
@@ -66,22 +69,22 @@ class IndexedExamples(Source):
             return
         widest = max(array[:1].nbytes for array in jax.tree.leaves(self.arrays))
         rows = max(_BYTES_READ_AT_ONCE // max(widest, 1), 1)
-        for start in range(0, self._data._size, rows):
+        for start in range(0, self._data.size, rows):
             yield jax.tree.map(lambda array, start=start: array[start : start + rows], self.arrays)
 
     def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
         return ((batch, None) for batch in self._data.epoch(cursor.epoch, cursor.batches))
 
     def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
-        if self.shares > 1 or self._data._filtered or (self.arrays is None and not cluster.several()):
+        if self.shares > 1 or self._data.filtered or (self.arrays is None and not cluster.several()):
             yield from super()._blocks(cursor, capacity, limit)
             return
-        order, specs = self._data._order(cursor.epoch), self.specs
+        order, specs = self._data.order(cursor.epoch), self.specs
         size, at = specs[0].size, cursor.batches
         full = len(order) // size
         while at < len(self._data):
             spec = specs[0 if at < full else 1]
-            slots = capacity(spec)
+            slots = capacity(spec, self.most_in_a_row(spec))
             count = min(slots, full - at, limit or slots) or 1
             indices = order[at * size : (at + count) * size].reshape(count, spec.size)
             at += count
@@ -96,7 +99,7 @@ class IndexedExamples(Source):
         def read(lo: int, hi: int) -> list[np.ndarray]:
             arrays, wanted = self.arrays, indices[:, lo:hi]
             if arrays is None:
-                arrays = self._data._take(wanted.ravel(), epoch) if wanted.size else self.first
+                arrays = self._data.take(wanted.ravel(), epoch) if wanted.size else self.first
                 wanted = np.arange(wanted.size).reshape(wanted.shape)
             fields = list(zip(jax.tree.leaves(arrays), spec.dtypes, strict=True))
             narrowed = [dtype.kind in "iu" and array.itemsize > dtype.itemsize for array, dtype in fields]
@@ -116,7 +119,9 @@ class IndexedBatches(Source):
         self._data, self.endless = data, len(data) >= sys.maxsize
         self.in_memory = isinstance(data, list | tuple)
         self._find_shares(lambda: self.first)
-        self.steps = None if self.endless or _grain.is_filtered(data) else max(cluster.gather(len(data)))
+        self.steps = None if self.endless or grain_epochs.is_filtered(data) else max(cluster.gather(len(data)))
+        if self.in_memory and not cluster.several():  # so that shapes that alternate get small blocks from the start
+            collections.deque(self._runs.noting(itertools.islice(self._items(Cursor()), 64)), maxlen=0)
 
     @cached_property
     def first(self) -> PyTree:
@@ -128,8 +133,8 @@ class IndexedBatches(Source):
     def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
         # The state is the next index, which runs ahead of the cursor's count where batches are empty.
         indices = range(cursor.state or 0, len(self._data))
-        if _grain.is_map(self._data):
-            items = _grain.read(self._data, indices, cursor.epoch, batches=True)
+        if grain_epochs.is_map(self._data):
+            items = grain_epochs.read(self._data, indices, cursor.epoch, batches=True)
         else:
             items = (self._data[i] for i in indices)
         return ((self.reader.batch(item), i + 1) for i, item in zip(indices, items, strict=True) if item is not None)

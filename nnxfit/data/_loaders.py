@@ -1,7 +1,6 @@
 """Opening an iterable for an epoch. A subclass knows how one library's loaders get their order."""
 
 import base64
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from nnxfit._base.checks import instance_of
 from nnxfit._base.types import Data, Json, RawItem
-from nnxfit.data import _grain
+from nnxfit._compat import grain_epochs
+from nnxfit._compat.loaders import with_own_workers
 from nnxfit.data._epochs import parts_of
 
 
@@ -38,7 +38,7 @@ class _GrainStream(Loader):
     same_call_each_epoch = False
 
     def open(self, epoch: int) -> Iterator[RawItem]:
-        return iter(_grain.stream_at(self._data, epoch))
+        return iter(grain_epochs.stream_at(self._data, epoch))
 
 
 class _TorchTrainingLoader(Loader):
@@ -50,7 +50,7 @@ class _TorchTrainingLoader(Loader):
     def __init__(self, data: Data) -> None:
         import torch
 
-        super().__init__(_with_own_workers(data))
+        super().__init__(with_own_workers(data))
         own = (getattr(part, "generator", None) for part in parts_of(data))
         self._generators = [torch.default_generator, *(g for g in own if isinstance(g, torch.Generator))]
         self._states = [generator.get_state() for generator in self._generators]
@@ -74,7 +74,7 @@ class _TorchTrainingLoader(Loader):
         if len(state) == len(self._states):
             self._states = [torch.tensor(np.frombuffer(base64.b64decode(each), np.uint8)) for each in state]
         if epoch == 1:  # starting persistent workers draws a number, and using them again does not
-            self._data = _with_own_workers(self._data)
+            self._data = with_own_workers(self._data)
 
     def close(self) -> None:
         """Hands the states back, so that a second `fit` goes on from them, as a second loop would."""
@@ -97,13 +97,5 @@ class _TorchTrainingLoader(Loader):
 
 def loader_for(data: Data, *, trains: bool) -> Loader:
     if instance_of(data, "torch", "DataLoader"):
-        return _TorchTrainingLoader(data) if trains else Loader(_with_own_workers(data))
-    return _GrainStream(data) if _grain.is_stream(data) else Loader(data)
-
-
-def _with_own_workers(loader: Data) -> Data:
-    """Persistent workers have one iterator, which a second reader of the same DataLoader would rewind."""
-    if getattr(loader, "persistent_workers", False):
-        loader = copy.copy(loader)
-        loader._iterator = None
-    return loader
+        return _TorchTrainingLoader(data) if trains else Loader(with_own_workers(data))
+    return _GrainStream(data) if grain_epochs.is_stream(data) else Loader(data)

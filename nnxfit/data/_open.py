@@ -5,7 +5,15 @@ import numpy as np
 
 from nnxfit._base import checks
 from nnxfit._base.types import Data
-from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_indexable, is_whole_set, may_be_whole_set
+from nnxfit.data._batches import (
+    DEFAULT_BATCH_SIZE,
+    Batcher,
+    Batches,
+    batcher_of,
+    is_indexable,
+    is_whole_set,
+    may_be_whole_set,
+)
 from nnxfit.data._convert import NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
@@ -37,14 +45,14 @@ def open_source(
         batch_size = batch_size or (DEFAULT_BATCH_SIZE if _rows_are_examples(data, name, reader) else None)
 
     if isinstance(data, Batches):
-        return IndexedExamples(name, reader, data._adapted(reader, seed, whole), trains=trains)
+        return IndexedExamples(name, reader, batcher_of(data).adapted(reader, seed, whole), trains=trains)
     arrays = is_whole_set(data) or (may_be_whole_set(data) and bool(batch_size or reader.prefers_whole_set(data)))
     if arrays or (batch_size and is_indexable(data)):
         try:
-            batches = Batches(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
+            batches = Batcher(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
         except (NotConverted, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
-        batches = batches._adapted(Reader() if arrays else reader, seed, whole)
+        batches = batches.adapted(Reader() if arrays else reader, seed, whole)
         return IndexedExamples(name, reader, batches, trains=trains)
     if is_indexable(data):
         return IndexedBatches(name, reader, data, trains=trains)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
@@ -51,6 +52,7 @@ class Source:
     def __init__(self, name: str, reader: Reader, hooked: Data) -> None:
         self.name, self.reader, self.hooks = name, reader, EpochHooks(hooked)
         self._sizes: set[int] = set()
+        self._runs = _blocks.Runs()
         self._too_wide: set[int] = set()
         self.hooks.begin(1)
 
@@ -79,6 +81,10 @@ class Source:
         self.hooks.begin(cursor.epoch)
         return self._blocks(cursor, capacity, limit)
 
+    def most_in_a_row(self, spec: BatchSpec) -> int:
+        """How many batches of this shape a block should have room for."""
+        return min(self._runs.expected(spec, spec == self.specs[0]), self.steps or sys.maxsize)
+
     def read_through(self) -> Iterator[PyTree]:
         """This process's batches of epoch 1, on the host."""
         return (batch for batch, _ in self._batches(Cursor()))
@@ -96,10 +102,11 @@ class Source:
 
     def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
         items = itertools.islice(self._items(cursor), limit)
-        if cluster.several():  # all processes must cut the same blocks, so no clock has a say
-            agreed = _shares.agree(items, spec_of(self.first), cursor.state, self.shares > 1, self.name)
-            return _blocks.pack(agreed, capacity, math.inf)
-        return _blocks.pack(items, capacity, _FILL_SECONDS)
+        if cluster.several():
+            items = _shares.agree(items, spec_of(self.first), cursor.state, self.shares > 1, self.name)  # type: ignore[assignment]
+        # All processes must cut the same blocks, so with several no clock has a say.
+        patience = math.inf if cluster.several() else _FILL_SECONDS
+        return _blocks.pack(self._runs.noting(items), lambda spec: capacity(spec, self.most_in_a_row(spec)), patience)
 
     def _items(self, cursor: Cursor) -> Iterator[Item]:
         specs: dict[Hashable, BatchSpec] = {}

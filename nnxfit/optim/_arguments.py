@@ -6,7 +6,7 @@ import jax
 import optax
 from flax import nnx
 
-from nnxfit.optim._anatomy import Part, anatomy
+from nnxfit._compat.optax_parts import Part, anatomy
 
 _OWN_STEP = "a train_step of your own that calls optimizer.update(model, grads, name=...)"
 _REFUSALS = {

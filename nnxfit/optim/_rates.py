@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nnxfit.optim._anatomy import CHAINS, Part
+from nnxfit._compat.optax_parts import CHAINS, Part
 
 # Parts that leave the rate as it is.
 _NEUTRAL = frozenset({

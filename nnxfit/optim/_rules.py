@@ -10,7 +10,7 @@ from flax import nnx
 
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
-from nnxfit.optim._anatomy import anatomy
+from nnxfit._compat.optax_parts import anatomy
 
 # These go on to change the updates that the optimizer inside them gives.
 _REWORKING = ("schedule_free", "mechanize", "sam", "lookahead", "scale_by_galore")

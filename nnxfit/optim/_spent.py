@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 from nnxfit._base import cluster
-from nnxfit.optim._anatomy import Part, anatomy
+from nnxfit._compat.optax_parts import Part, anatomy
 from nnxfit.optim._rates import learning_rates
 
 # A schedule is only a function. It has ended if it gives one value this many updates ahead, from 0 to 16 million.
@@ -43,7 +43,7 @@ def warn_if_spent(optimizers: Mapping[str, nnx.Optimizer]) -> None:
                 f"{which} has already taken {steps:,} steps and its learning-rate schedule"
                 f"{f' for {labels}' if labels else ''} has ended, so this whole run trains at the schedule's final "
                 "rate. To start the schedule over, build a new nnx.Optimizer. To start afresh, build a new model too.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -11,8 +11,7 @@ from flax import nnx
 from helpers import Net, assert_same, bare_fit, blobs, compilations, in_batches, plain_loop
 
 import nnxfit
-from nnxfit._base import jaxprs
-from nnxfit._engine import cpu
+from nnxfit._compat import cpu, jaxprs
 
 
 def both_gradients(fn, *arrays, one_device=True, changed=True):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import grain
 import numpy as np
@@ -28,9 +29,10 @@ from helpers import (
     weights,
 )
 
-import nnxfit
 from nnxfit import Best, Callback, Checkpoint, EarlyStop, Period, gradient_step, load_ckpt, load_run, metrics
-from nnxfit._callbacks import checkpoint
+from nnxfit._loop import checkpointer
+from nnxfit._loop.period import Progress
+from nnxfit._loop.state import Boundary
 
 DATA, TEST = blobs(50), blobs(30, seed=1)
 
@@ -132,7 +134,11 @@ def test_a_failing_loader_resumes_without_replay(form):
 
     with pytest.raises(Crash):
         run(Flaky(fail_at=150))
-    done, rest, whole = load_run("logs")._done.samples, Flaky(), Flaky()
+    done, rest, whole = (
+        json.loads((load_run("logs").log_dir / "run.json").read_text())["done"]["samples"],
+        Flaky(),
+        Flaky(),
+    )
     assert 130 < done < 150
     assert_same_run(run(rest), run(whole, name="unbroken"))
     assert rest.reads <= whole.reads - done + 8  # one batch is read to learn its shape
@@ -285,7 +291,7 @@ def test_with_every_point_damaged_nothing_starts_over_silently():
 
 
 def test_resume_points_come_by_the_clock_and_go_when_a_default_run_ends(monkeypatch):
-    monkeypatch.setattr(checkpoint, "RESUME_PERIOD", Period(seconds=1e-6))
+    monkeypatch.setattr(checkpointer, "RESUME_PERIOD", Period(seconds=1e-6))
     seen = set()
     look = Callback(lambda run: run.best and seen.update(run.ckpt_dir.glob("resume-*")), every=1)
     run = train(look, resume=False, best=None)
@@ -295,14 +301,15 @@ def test_resume_points_come_by_the_clock_and_go_when_a_default_run_ends(monkeypa
 def test_slow_saves_are_spaced_to_a_small_share_of_the_run():
     now, saved = [0.0], []
 
-    def save(kind, keep):
-        saved.append(now[0])
-        now[0] += 4
+    class Slow(checkpointer.Checkpointer):
+        def _save(self, kind, keep, snapshot):
+            saved.append(now[0])
+            now[0] += 4
 
-    action = checkpoint.SaveResumePoints(save, clock=lambda: now[0])
+    saver = Slow(SimpleNamespace(ckpt_dir=Path()), dict, None, 0, keeps_last=False, clock=lambda: now[0])
     while now[0] < 3000:
         now[0] += 30
-        action.commit(nnxfit.Run())
+        saver.save_if_due(Boundary(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), 1, 0, {}), None)
     assert 0.02 < 4 * len(saved) / now[0] < 0.05
 
 

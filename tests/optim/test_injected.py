@@ -4,8 +4,8 @@ import optax
 import pytest
 from helpers import bare_fit, blobs, linear
 
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit.optim import constrain, ema, positive
-from nnxfit.optim._anatomy import anatomy
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from flax import nnx
 from helpers import bare_fit
 
 from nnxfit import Callback, gradient_step, lr_schedule
-from nnxfit.optim._anatomy import anatomy
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit.optim._rates import learning_rates
 
 SCHEDULE = lr_schedule(0.1, steps_per_epoch=1, epochs=6, warmup=2)

@@ -18,6 +18,9 @@ from tensorboard.plugins.hparams import metadata
 
 import nnxfit
 from nnxfit import Callback, fit
+from nnxfit._loop.loggers import Status
+from nnxfit._loop.period import Progress
+from nnxfit._report.console import Console
 
 DATA = blobs(48)
 
@@ -118,23 +121,18 @@ def test_a_terminal_gets_a_bar_with_the_pace(monkeypatch):
 
 
 def test_the_summary_points_to_a_loader_that_takes_most_of_the_time(capsys):
-    from nnxfit._report.console import Console
-
-    run, console = nnxfit.Run(), Console({}, None, float, [])
-    console.start(run)
+    console = Console({}, None, [])
+    console.start(Status())
     for waited, blamed in ((1.0, False), (30.0, True)):
-        run.timing = {"waiting for data": waited, "stepping": 10.0}
-        console.close(run)
+        console.finish(Status(timing={"waiting for data": waited, "stepping": 10.0}))
         assert ("The loader is the bottleneck" in capsys.readouterr().out) == blamed
 
 
 def test_the_pace_leaves_out_compilation():
-    from nnxfit._report.console import Console
-
-    run, console = nnxfit.Run(), Console({}, None, float, [])
-    console.start(run)
-    run.timing, run._done = {"compiling": 60.0, "stepping": 2.0}, run._done._replace(samples=1000)
-    assert console._pace(run, {}) == "500 ex/s"
+    console = Console({}, None, [])
+    console.start(Status())
+    console.update(Status(done=Progress(samples=1000), timing={"compiling": 60.0, "stepping": 2.0}))
+    assert console._pace({}) == "500 ex/s"
 
 
 def test_the_plot_draws_the_history_and_marks_the_best():

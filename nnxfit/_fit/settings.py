@@ -1,21 +1,70 @@
-"""Checks of `fit`'s arguments that need neither data nor a device."""
+"""`fit`'s settings, and the checks of its arguments that need neither data nor a device."""
 
+import warnings
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
 from nnxfit._base import checks, cluster, devices
 from nnxfit._base.graph import Graph, without_intermediates
+from nnxfit._base.types import Json
 from nnxfit._callbacks.best import Best
 from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.early_stop import EarlyStop
 from nnxfit._callbacks.evaluate import Evaluate
-from nnxfit._callbacks.user import Callback
+from nnxfit._callbacks.user import Callback, saved_state
+from nnxfit._compat import jaxprs
+from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._loop.period import Period
 
 _ORDER = "fit(model, train_ds, test_ds, optimizer, loss_fn, num_epochs, eval_step, ...)"
+
+
+AnyCallback = Callback | Evaluate | Checkpoint | EarlyStop
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments that say how a run goes, checked. `why_plain` is None where the fast engine runs it."""
+
+    until: Period
+    eval_freq: Period
+    best: Best
+    callbacks: list[AnyCallback]
+    evaluations: list[Evaluate]  # every scored data set, `test_ds` first
+    has_test_ds: bool
+    log_name: str
+    hparams: dict[str, Json]
+    ckpt_root: Path | None
+    log_root: Path | None
+    resume: bool
+    batch_size: int | None
+    seed: int
+    steps_per_call: int | None
+    why_plain: str | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        if self.ckpt_root is None and (self.resume or any(isinstance(each, Checkpoint) for each in self.callbacks)):
+            raise ValueError(f"{'resume=True' if self.resume else 'Checkpoint'} needs a ckpt_dir, got None.")
+        if len(set(names := [each.name for each in self.evaluations])) < len(names):
+            raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {names}.")
+        if self.why_plain and (self.steps_per_call or 1) > 1:
+            warnings.warn("steps_per_call is ignored: the engine 'nnx.jit' does one step a call.", stacklevel=4)
+
+
+def why_plain(engine: object) -> str | None:
+    if engine not in ("auto", "nnx.jit"):
+        raise ValueError(f"engine must be 'auto' or 'nnx.jit', got {checks.brief(engine)}.")
+    if engine == "nnx.jit":
+        return "it was asked for"
+    if not jaxprs.are_known():
+        warnings.warn(f"fit takes the slower engine='nnx.jit', since {why_not_fast()}.", stacklevel=3)
+    return why_not_fast()
 
 
 def is_transformation(value: Any) -> bool:
@@ -67,34 +116,22 @@ def best(value: Any) -> Best:
     return value or Best()
 
 
-def callbacks(values: Any) -> list[Any]:
+def callbacks(values: Any) -> list[AnyCallback]:
     values = list(values) if hasattr(values, "__iter__") else [values]
     for value in values:
-        if not isinstance(value, Callback | Evaluate | Checkpoint | EarlyStop):
+        if not isinstance(value, AnyCallback):
             raise TypeError(
                 f"callbacks takes Callback, Evaluate, Checkpoint and EarlyStop, got {checks.brief(value)}. Wrap a "
                 "function as Callback(fn, every=Period(epochs=1)), and pass a Best as best=."
             )
+        if isinstance(value, Callback):
+            saved_state(value.fn)  # refuses, before any training, a state that could not be saved
     if sum(isinstance(value, Checkpoint) for value in values) > 1:
         raise ValueError("A run takes one Checkpoint: two would remove each other's checkpoints.")
     return values
 
 
-def evaluations(test_ds: Any, eval_freq: Period, callbacks: list[Any]) -> list[Evaluate]:
-    """Every scored data set, `test_ds` first."""
-    found = [] if test_ds is None else [Evaluate(test_ds, every=eval_freq, name="test")]
-    found += [callback for callback in callbacks if isinstance(callback, Evaluate)]
-    if len(set(names := [each.name for each in found])) < len(names):
-        raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {names}.")
-    return found
-
-
-def refuse_saving(resume: bool, callbacks: list[Any]) -> None:
-    if resume or any(isinstance(callback, Checkpoint) for callback in callbacks):
-        raise ValueError(f"{'resume=True' if resume else 'Checkpoint'} needs a ckpt_dir, got None.")
-
-
-def require_agreement(model: nnx.Module, callbacks: list[Any], **settings: Any) -> None:
+def require_agreement(model: nnx.Module, settings: Settings) -> None:
     """Processes that disagree would hang, or silently train different models."""
     if not cluster.several():
         return
@@ -103,6 +140,13 @@ def require_agreement(model: nnx.Module, callbacks: list[Any], **settings: Any) 
     weights = 0
     for array in local:
         weights = zlib.crc32(devices.to_host([array])[0].tobytes(), weights)
-    periods = [(type(c).__name__, *(getattr(c, k, None) for k in ("every", "after", "max_batches"))) for c in callbacks]
-    derived = {"the callbacks": periods, "the model's initial state (a checksum; use one seed)": weights}
-    cluster.require_equal({name: repr(value) for name, value in (settings | derived).items()})
+    shared = {k: v for k, v in vars(settings).items() if k not in ("evaluations", "hparams", "progress")} | {
+        "log_root": settings.log_root is not None,
+        "callbacks": [
+            (type(each).__name__, *(getattr(each, name, None) for name in ("every", "after", "max_batches")))
+            for each in settings.callbacks
+        ],
+        "the model's initial state (a checksum; use one seed)": weights,
+    }
+    names = {"ckpt_root": "ckpt_dir", "log_root": "whether there is a log_dir", "why_plain": "the engine"}
+    cluster.require_equal({names.get(name, name): repr(value) for name, value in shared.items()})

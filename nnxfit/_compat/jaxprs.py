@@ -1,6 +1,7 @@
-"""Reading and rewriting traced programs. This is the only module that depends on a jaxpr's layout."""
+"""Reading and rewriting traced programs. Callers first ask `are_known`."""
 
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +9,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-Rule = Callable[[str, list[Any], dict[str, Any]], Callable[..., Any] | None]
+Replacement = Callable[..., jax.Array] | None
+Rule = Callable[[str, list[Any], dict[str, Any]], Replacement]
+
+_NEWEST_KNOWN = (0, 12, 1)  # the cap in pyproject.toml
 
 # On arrays, only these take a constant from outside as cheaply as a built-in one. `x ** 2.0` does not.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge"})
@@ -19,6 +23,11 @@ _ROUNDINGS = frozenset({"round", "floor", "ceil", "sign"})
 _SHORT_ARRAY = 64
 _ASSUMED_WHILE_TRIPS = 16
 _FLOPS_PER_ELEMENT = 4
+
+
+def are_known() -> bool:
+    """Whether this release of JAX is one whose jaxprs this package has been tested on."""
+    return jax.__version_info__[:3] <= _NEWEST_KNOWN or os.environ.get("NNXFIT_TRUST_JAX") == "1"
 
 
 def call(closed: Any, *arrays: Any) -> list[Any]:
@@ -176,8 +185,14 @@ def fingerprint(program: Any) -> Hashable:
         if eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
             # The derivative rules are new closures in every trace, and a finished program never runs them.
             params = {name: value for name, value in params.items() if _is_program(value)}
-        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), define(eqn.outvars)))
+        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), _context(eqn), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))
+
+
+def _context(eqn: Any) -> Hashable:
+    """The settings that an operation was traced under, such as how random numbers are made."""
+    names = getattr(eqn.ctx, "__slots__", None) or vars(eqn.ctx)
+    return tuple((name, _value_key(getattr(eqn.ctx, name))) for name in names if not name.startswith("_"))
 
 
 def _without_division(eqn: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import warnings
 from collections.abc import Iterable, Iterator
 from sys import maxsize
 
@@ -79,6 +80,8 @@ def _splits_a_shuffle(data: Data) -> bool:
 def _with_parents(data: Data, parents: list[Data]) -> Data:
     data = copy.copy(data)
     data._parents = tuple(parents)
+    if not all(map(operator.is_, data.parents, parents)):
+        warnings.warn("With this release of grain, epochs may not be shuffled as documented.", stacklevel=1)
     return data
 
 

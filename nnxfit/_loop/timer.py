@@ -9,7 +9,7 @@ from nnxfit._loop.signals import Signals
 _SECONDS_BETWEEN_AGREEMENTS = 0.25
 
 
-class Pulse:
+class Timer:
     """With several processes, agreeing waits for the devices. So it happens at steps planned in common."""
 
     def __init__(self, signals: Signals, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
@@ -18,7 +18,7 @@ class Pulse:
         self._step, self._stride = 0, 0
         self.seconds, self.signalled = seconds, False
 
-    def take(self, step: int) -> None:
+    def read(self, step: int) -> None:
         seconds, signal = self._clock() - self._origin, self._signals.received
         if not self._alone:
             if step < self._step + self._stride:

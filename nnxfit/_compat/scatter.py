@@ -11,8 +11,8 @@ import jax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nnxfit._base import jaxprs
 from nnxfit._base.devices import DATA_AXIS
+from nnxfit._compat import jaxprs
 
 _SOUND_FROM = (0, 12, 1)
 _SCATTERS = {

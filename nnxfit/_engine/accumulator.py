@@ -11,6 +11,7 @@ import numpy as np
 
 from nnxfit._base.devices import to_host
 from nnxfit._base.graph import Arrays, Graph
+from nnxfit._base.text import add_uniquely
 from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen, without_repeated_loss
 
 
@@ -49,7 +50,7 @@ class _Counter:
         return [jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)]
 
 
-class Ledger:
+class Accumulator:
     """Knows which readings a step gives, and how to add them up and read them off."""
 
     def __init__(self, readings: dict[str, Reading]) -> None:
@@ -63,12 +64,12 @@ class Ledger:
         self._counters = {n: _Counter(r.metric) for n, r in readings.items() if isinstance(r, Tally)}
 
     def pack(self, readings: dict[str, Any]) -> Entry:
-        other = Ledger(readings)
-        shapes, other_shapes = ({name: sums[1] for name, sums in x._sums.items()} for x in (self, other))
-        if set(other._names) != set(self._names) or shapes != other_shapes:
+        shapes = {name: each for name, (_, each) in self._sums.items()}
+        other_shapes = {name: list(map(jnp.shape, r.values)) for name, r in readings.items() if isinstance(r, Sum)}
+        if readings.keys() != set(self._names) or shapes != other_shapes:
             raise ValueError(
                 f"A step must report the same metrics, of the same shapes, for every batch. It gave "
-                f"{shapes or self._names} and then {other_shapes or other._names}."
+                f"{shapes or self._names} and then {other_shapes or list(readings)}."
             )
         return Entry(
             _vector([value for name in self._sums for value in readings[name].values]),
@@ -104,7 +105,10 @@ class Ledger:
         values |= zip(self._latest, totals.latest, strict=True)
         for (name, counter), arrays in zip(self._counters.items(), totals.tallies, strict=True):
             values[name] = counter.graph.merge(list(map(jnp.asarray, arrays))).compute()
-        return dict(_flatten({name: values[name] for name in self._names}, ""))
+        flat: dict[str, Any] = {}
+        for name, value in _flatten({name: values[name] for name in self._names}, ""):
+            add_uniquely(flat, name, value)
+        return flat
 
     def names(self) -> list[str]:
         """What `read` may give. Sums of 1 stand in, since a user's `finish` may divide by them."""

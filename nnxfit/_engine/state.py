@@ -1,0 +1,103 @@
+"""The one copy of a run's arrays."""
+
+from collections.abc import Callable, Iterable
+
+import jax
+from flax import nnx
+
+from nnxfit._base import devices, modes
+from nnxfit._base.graph import Arrays, Graph, by_path, is_key, require_concrete, without_sown
+from nnxfit._base.types import Optimizers
+from nnxfit._engine.layout import Layout
+
+_BYTES_COPIED_AT_ONCE = 2**26
+
+
+class TrainState:
+    """The arrays of the model and the optimizer, which the user's own objects hold too.
+
+    A step overwrites the buffers of the arrays that it changes. The user may hold any array that their code has
+    seen, so such an array is first swapped for a copy. The original is then freed, unless they do hold it.
+
+    Attributes:
+        graph: the structure of `(model, optimizer)` in train mode, without arrays.
+    """
+
+    def __init__(
+        self, model: nnx.Module, optimizer: Optimizers, set_mode: Callable[[nnx.Module], None], layout: Layout
+    ) -> None:
+        self.model, self.optimizer, self._set_mode, self._layout = model, optimizer, set_mode, layout
+        self._as_given = Graph((model, optimizer)).without_arrays()
+        self.graph, self.arrays = self._read()
+        self._variables = self._find_variables()
+        self._private: set[int] = set()  # the positions of the arrays that the user's code has never seen
+
+    def make_private(self, positions: Iterable[int]) -> None:
+        """Gives these arrays buffers that a step may overwrite. Only a few exist twice at a time."""
+        waiting = [i for i in positions if i not in self._private]
+        while waiting:
+            group, size = [], 0
+            while waiting and size < _BYTES_COPIED_AT_ONCE:
+                group.append(waiting.pop())
+                size += self.arrays[group[-1]].nbytes
+            shardings = [self.arrays[i].sharding for i in group]
+            copies = jax.block_until_ready(devices.place([self.arrays[i] for i in group], shardings, copy=True))
+            self.update(dict(zip(group, copies, strict=True)))
+
+    def update(self, changes: dict[int, jax.Array]) -> None:
+        """Takes new arrays, which nothing else holds. The user's Variables get them too."""
+        self._private.update(changes)
+        for i, array in changes.items():
+            self.arrays[i] = array
+            if i in self._variables:
+                self._variables[i].set_raw_value(array)
+
+    def expose(self, count: int | None = None) -> None:
+        """Notes that the user's code may have taken hold of the arrays, or of the first `count`."""
+        self._private.difference_update(range(len(self.arrays) if count is None else count))
+
+    def hand_over(self) -> None:
+        """Brings all of the user's objects up to date, in a form that their code can mix with its own arrays."""
+        self.graph.write((self.model, self.optimizer), self._layout.for_user(self.arrays))
+        self.expose()
+
+    def lend(self, use: Callable[[], object]) -> None:
+        """Calls `use` with the user's objects up to date, and then goes on from whatever it has made of them.
+
+        The model is in eval mode meanwhile, so that calling it disturbs neither statistics nor random streams.
+        """
+        self.hand_over()
+        restore_mode = modes.set_eval_mode_for_now(self.model)
+        try:
+            use()
+        finally:
+            restore_mode()
+        as_given = Graph((self.model, self.optimizer))
+        if as_given.same_structure(self._as_given) and len(as_given.arrays) == len(self.arrays):
+            self.arrays = devices.place(as_given.arrays, self._layout.shardings(as_given, trains=True))
+        else:
+            graph, self.arrays = self._read()
+            self.graph = self.graph if graph.same_structure(self.graph) else graph
+        self._as_given, self._variables = as_given.without_arrays(), self._find_variables()
+
+    def is_intact(self) -> bool:
+        """False once a step has failed on the device, and taken its buffers with it."""
+        try:
+            jax.block_until_ready(self.arrays)
+        except (RuntimeError, ValueError):
+            return False
+        return True
+
+    def _read(self) -> tuple[Graph, Arrays]:
+        objects = without_sown((self.model, self.optimizer))
+        self._set_mode(objects[0])
+        graph = Graph(objects)
+        require_concrete(graph)
+        return graph.without_arrays(), devices.place(graph.arrays, self._layout.shardings(graph, trains=True))
+
+    def _find_variables(self) -> dict[int, nnx.Variable]:
+        """The user's Variables that hold a plain array, by its position. The rest wait for `hand_over`."""
+        state = nnx.state((self.model, self.optimizer))
+        found = by_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        held = ((i, found.get(path)) for i, path in enumerate(self.graph.paths))
+        return {i: v for i, v in held if isinstance(v, nnx.Variable) and not is_key(v.get_raw_value())}

@@ -1,0 +1,74 @@
+"""From `fit`'s callbacks to the loop's actions."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nnxfit._base.types import Json
+from nnxfit._callbacks.best import Best, KeepBest
+from nnxfit._callbacks.criterion import Criterion
+from nnxfit._callbacks.early_stop import EarlyStop, StopEarly
+from nnxfit._callbacks.evaluate import Evaluator, Score
+from nnxfit._callbacks.user import Callback, CallUser
+from nnxfit._engine.engine import Engine
+from nnxfit._fit.settings import Settings
+from nnxfit._loop.actions import Action
+from nnxfit._loop.run import Run
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """The metrics that pick the best model, and that each `EarlyStop` watches."""
+
+    best: Criterion
+    early_stops: dict[EarlyStop, Criterion]
+
+    @staticmethod
+    def of(settings: Settings, usual: tuple[str, ...]) -> "Criteria":
+        best, sets = settings.best, [each.name for each in settings.evaluations]
+        # Further sets are often quick looks, so only test_ds picks the best model unless one is named.
+        main = Criterion(best.metric, best.mode, sets if settings.has_test_ds or best.metric else [], usual)
+        stops = [each for each in settings.callbacks if isinstance(each, EarlyStop)]
+        return Criteria(main, {each: _watched_by(each, best, sets, usual) for each in stops})
+
+    def resolve(self, names: Mapping[str, list[str] | None], *, users_may_log: bool) -> None:
+        """Finds each metric among those of each data set, if all of them are known yet."""
+        if None not in names.values():
+            known = [f"{prefix}/{name}" for prefix, found in names.items() for name in found or ()]
+            for criterion in (self.best, *self.early_stops.values()):
+                criterion.resolve(known, complete=not (users_may_log and criterion.may_be_logged))
+
+
+def make_actions(
+    settings: Settings,
+    criteria: Criteria,
+    keep_best: KeepBest,
+    evaluator: Evaluator,
+    engine: Engine,
+    run: Run,
+    saved: Mapping[str, Json],
+) -> list[Action]:
+    """`saved` has the actions' states from a resume point, each under its name and its number among those alike."""
+    seen: Counter[str] = Counter()
+
+    def key(name: str) -> str:
+        seen[name] += 1
+        return f"{name} {seen[name]}"
+
+    actions: list[Action] = [Score(each, evaluator) for each in settings.evaluations]
+    for each in settings.callbacks:
+        if isinstance(each, Callback):
+            name = key("callback " + getattr(each.fn, "__name__", type(each.fn).__name__))
+            actions.append(CallUser(each, run, engine, name, saved.get(name)))
+        elif isinstance(each, EarlyStop):
+            name = key("early stop")
+            actions.append(StopEarly(each, criteria.early_stops[each], run, name, saved.get(name)))
+    return [*actions, keep_best]
+
+
+def _watched_by(stop: EarlyStop, best: Best, sets: Sequence[str], usual: tuple[str, ...]) -> Criterion:
+    mode = stop.mode or (best.mode if stop.metric in (None, best.metric) else None)
+    criterion = Criterion(stop.metric or best.metric, mode, list(sets), usual)
+    if not criterion.has_metric:
+        raise ValueError("EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'.")
+    return criterion

@@ -1,0 +1,36 @@
+"""A run, read back from its folder."""
+
+from nnxfit._base.files import PathLike, local_path
+from nnxfit._checkpoint import runs
+from nnxfit._checkpoint.find import find
+from nnxfit._checkpoint.format import SavedCheckpoint
+from nnxfit._checkpoint.store import find_history
+from nnxfit._loop.period import Progress
+from nnxfit._loop.run import Run, view_of
+from nnxfit._loop.state import BestModel, RunState
+
+
+def load_run(path: PathLike) -> Run:
+    """A run's history, best score and status. Its `model` and `optimizer` are None.
+
+    Args:
+        path: a run's folder under `log_dir` or `ckpt_dir`, or one of those roots for its newest run.
+    """
+    given = local_path("path", path)
+    candidates = [given] if (given / runs.RECORD).is_file() else runs.newest_first(given)
+    if (folder := next((each for each in candidates if (each / runs.RECORD).is_file()), None)) is None:
+        raise FileNotFoundError(f"No run at {given}: expected a folder with {runs.RECORD}, or a root of such folders.")
+    record = runs.Record.read(folder)
+    ckpt_dir, log_dir = (name and local_path("path", folder / name) for name in (record.ckpt_dir, record.log_dir))
+    history, done, epoch, best = find_history(folder, record), Progress(**record.done), record.epoch, record.best
+    kept = find(ckpt_dir, "best") if ckpt_dir else None
+    if record.status == "running":  # still going, or killed: the record is from its start
+        best = SavedCheckpoint(kept).about if kept else None
+        for row in history[-1:]:
+            done, epoch = Progress(steps=row["step"]), row["epoch"]
+    best_model = (
+        BestModel(best["metric"], best["value"], best["step"], best["epoch"], kept, best["mode"]) if best else None
+    )
+    return view_of(
+        RunState(None, None, done, epoch, record.status, history, best_model, ckpt_dir or None, log_dir or None)
+    )

@@ -1,0 +1,127 @@
+"""Building the parts of a run, each from those before it, and running it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from nnxfit._base import cluster, text
+from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._callbacks.best import KeepBest
+from nnxfit._callbacks.checkpoint import Checkpoint
+from nnxfit._callbacks.evaluate import Evaluator
+from nnxfit._callbacks.user import Callback
+from nnxfit._checkpoint.store import RunStore
+from nnxfit._engine.engine import Engine
+from nnxfit._engine.fast_runner import FastRunner
+from nnxfit._engine.runner import Runner
+from nnxfit._engine.scorer import Scorer
+from nnxfit._engine.state import TrainState
+from nnxfit._fit import resume
+from nnxfit._fit.actions import Criteria, make_actions
+from nnxfit._fit.identity import identity_of
+from nnxfit._fit.plan import Plan
+from nnxfit._fit.settings import Settings
+from nnxfit._loop.checkpointer import Checkpointer
+from nnxfit._loop.feed import Feed
+from nnxfit._loop.loggers import Logger, Loggers
+from nnxfit._loop.loop import Loop
+from nnxfit._loop.period import as_period, fraction_done
+from nnxfit._loop.run import Run, view_of
+from nnxfit._loop.signals import Signals
+from nnxfit._loop.state import Boundary, RunState
+from nnxfit._report.console import Console
+from nnxfit._report.jsonl import JsonFiles
+from nnxfit._report.tensorboard import TensorBoard
+from nnxfit._steps.complete import named_optimizers
+from nnxfit.optim._spent import warn_if_spent
+
+
+def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) -> Run:
+    source, identity = plan.training.source, identity_of(plan, settings)
+    with ExitStack() as stack:
+        stack.callback(source.close)
+        start = resume.find_start(plan, settings, identity, stack)
+        point, status = start.point, start.point.ended or "running"
+        engine = _engine(plan, settings, start, watch)
+        evaluator = _evaluator(plan, settings, engine, signals, watch)
+        criteria = Criteria.of(settings, plan.job.usual_metrics)
+        keep_best = KeepBest(settings.best.keep, criteria.best, evaluator, start.best_models, point)
+        if status == "running":
+            # Most mistakes show here, while no folder has been made and no step taken.
+            engine.runner.prepare(source)
+            names = evaluator.prepare() | {"train": engine.runner.metric_names()}
+            criteria.resolve(names, users_may_log=any(isinstance(each, Callback) for each in settings.callbacks))
+            if point.done.steps == 0:
+                warn_if_spent(named_optimizers(plan.optimizer))
+
+        store = RunStore.open(start.record, start.name, settings.ckpt_root, settings.log_root, stack)
+        periodic = next((each for each in settings.callbacks if isinstance(each, Checkpoint)), None)
+        every, keep = (as_period("every", periodic.every), periodic.keep) if periodic else (None, 0)
+        checkpointer = Checkpointer(
+            store, lambda: identity | {"data": source.describe()}, every, keep, keeps_last=settings.resume
+        )
+        state = RunState(
+            plan.model, plan.optimizer, point.done, point.epoch, status, list(point.history),
+            checkpointer.keep_best(keep_best.ranking()), store.ckpt_dir, store.log_dir,
+        )  # fmt: skip
+        run = view_of(state)
+
+        def prepare_short_batches() -> None:
+            engine.runner.prepare_short_batch(source)
+            evaluator.prepare_short_batches()
+
+        loggers: list[Logger] = []
+        cluster.on_leader(lambda: loggers.extend(_loggers(plan, settings, start, criteria, store)))
+        Loop(
+            state, engine, Feed(source, point.cursor, engine, signals, watch),
+            actions=make_actions(settings, criteria, keep_best, evaluator, engine, run, point.actions),
+            checkpointer=checkpointer, loggers=Loggers(loggers),
+            signals=signals, watch=watch, until=settings.until, rows_every=settings.eval_freq,
+            unfinished=point.unfinished, while_waiting=prepare_short_batches,
+        ).run()  # fmt: skip
+    return run
+
+
+def _engine(plan: Plan, settings: Settings, start: resume.Start, watch: Stopwatch) -> Engine:
+    _, step, check = plan.training
+    runner = Runner(step, check, plan.layout, watch)
+    if settings.why_plain is None:
+        runner = FastRunner(
+            step, check, plan.layout, watch, trains=True, steps_per_call=settings.steps_per_call,
+            looped=start.point.looped,
+        )  # fmt: skip
+    state = TrainState(plan.model, plan.optimizer, plan.set_mode, plan.layout)
+    return Engine(state, runner, settings.seed, start.point.totals)
+
+
+def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals, watch: Stopwatch) -> Evaluator:
+    scorers, steps = {}, plan.training.source.steps
+    for each, (source, step, check) in zip(settings.evaluations, plan.job.scoring, strict=True):
+        if source.one_shot and each.max_batches is None and each.every != settings.until:
+            raise ValueError(
+                f"{source.name} is a generator or iterator, which would run dry after one evaluation. Pass the "
+                "generator function itself, or a list."
+            )
+        runner = (Runner if settings.why_plain else FastRunner)(step, check, plan.layout, watch)
+        scorers[each.name] = Scorer(source, runner, each.max_batches)
+
+    def fraction(at: Boundary) -> float:
+        return float(fraction_done(settings.until, at.done, at.batches, steps))
+
+    return Evaluator(engine, scorers, signals, fraction)
+
+
+def _loggers(plan: Plan, settings: Settings, start: resume.Start, criteria: Criteria, store: RunStore) -> list[Logger]:
+    loggers: list[Logger] = []
+    point = start.point
+    if store.log_dir:
+        first_new_step = point.done.steps + (point.done.steps > 0 and not point.unfinished)
+        loggers.append(JsonFiles(store.log_dir, start.hparams, point.history))
+        loggers.append(TensorBoard(store.log_dir, start.hparams, point.history, first_new_step))
+    if settings.progress:
+        facts = {"devices": plan.layout.describe(), **plan.facts()}
+        facts |= {"engine": f"nnx.jit, since {settings.why_plain}"} if settings.why_plain else {}
+        facts |= {"keeps": kept} if (kept := criteria.best.describe()) else {}
+        folders: dict[str, Path | None] = {"checkpoints": store.ckpt_dir, "logs": store.log_dir}
+        facts |= {name: text.short_path(folder) for name, folder in folders.items() if folder}
+        loggers.append(Console(facts, settings.until.epochs, ["train", *(each.name for each in settings.evaluations)]))
+    return loggers

@@ -1,0 +1,120 @@
+"""When a run is saved."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from nnxfit._base import cluster
+from nnxfit._base.graph import Arrays, Graph, name_of
+from nnxfit._base.types import Json
+from nnxfit._checkpoint.store import RunStore
+from nnxfit._loop import resume_point
+from nnxfit._loop.period import Period, crossed
+from nnxfit._loop.resume_point import ResumePoint
+from nnxfit._loop.state import BestModel, Boundary, Ranking, RunState
+
+RESUME_PERIOD = Period(seconds=30)
+_RESUME_POINTS_KEPT = 2  # the older one is for when the newer turns out damaged
+_MAX_SHARE_OF_TIME = 0.04
+
+
+class Diverged(FloatingPointError):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"{how} Checkpoints from before it are kept. Lower the learning rate, clip gradients "
+            "(optax.clip_by_global_norm), or look for NaN in the data. With resume=True, the run then goes on from "
+            "its last resume point."
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return FloatingPointError, self.args
+
+
+class Snapshot(NamedTuple):
+    """A resume point and its arrays, which are valid until the next step."""
+
+    point: ResumePoint
+    graph: Graph
+    arrays: Arrays
+
+
+def refuse_nan(graph: Graph, host_arrays: Arrays, step: int) -> None:
+    """Keeps out of every checkpoint the weights that the last update, or an unreported loss, has ruined."""
+    for i in graph.select(nnx.Param):
+        if np.isnan(host_arrays[i]).any():
+            raise Diverged(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {step}.")
+
+
+class Checkpointer:
+    """Hands the best models, the user's periodic checkpoints and the automatic resume points to the store.
+
+    Args:
+        identity: gives what must stay the same over a resume.
+        every, keep: the user's `Checkpoint`, if there is one.
+        keeps_last: whether a run that comes to its end keeps a resume point.
+    """
+
+    def __init__(
+        self,
+        store: RunStore,
+        identity: Callable[[], Json],
+        every: Period | None,
+        keep: int,
+        *,
+        keeps_last: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.store, self._identity, self._every, self._keep = store, identity, every, keep
+        self._keeps_last, self._clock, self._not_before = keeps_last, clock, -float("inf")
+        self.periods = [each for each in (every, RESUME_PERIOD) if each and store.ckpt_dir]
+
+    def keep_best(self, ranking: Ranking) -> BestModel | None:
+        """Gives the best model with its path."""
+        new = None
+        if ranking.new is not None:
+            new = (ranking.new[1], {name: value for name, value in asdict(ranking.new[0]).items() if name != "path"})
+        cluster.together(lambda: self.store.keep_best(ranking.steps, new))
+        return ranking.best and replace(ranking.best, path=self.store.path_of_best(ranking.best.step))
+
+    def save_if_due(self, at: Boundary, snapshot: Callable[[], Snapshot]) -> None:
+        if self._every and crossed(self._every, at.before, at.done):
+            self._save("step", self._keep, snapshot)
+        if self.store.ckpt_dir and not at.is_last and crossed(RESUME_PERIOD, at.before, at.done):
+            start = self._clock()
+            # A turn is skipped where saving would otherwise take more than its share of the run.
+            if cluster.on_leader(lambda: start >= self._not_before):
+                self._save("resume", _RESUME_POINTS_KEPT, snapshot)
+                self._not_before = start + (self._clock() - start) / _MAX_SHARE_OF_TIME
+
+    def finish(self, run: RunState, snapshot: Callable[[], Snapshot] | None) -> None:
+        """For a run that has come to its end. `snapshot` is None if it had ended before this call of `fit`."""
+        if self._keeps_last and snapshot:
+            self._save("resume", _RESUME_POINTS_KEPT, snapshot)
+        cluster.together(lambda: self._close(run, discard_resume_points=not self._keeps_last))
+
+    def abort(self, run: RunState, snapshot: Callable[[], Snapshot] | None) -> None:
+        """For a run that was cut short. `snapshot` is None if its state cannot be trusted."""
+        try:
+            if self.store.ckpt_dir and snapshot:
+                self._write("resume", _RESUME_POINTS_KEPT, snapshot)
+        finally:
+            self._close(run, discard_resume_points=False)
+
+    def _save(self, kind: str, keep: int, snapshot: Callable[[], Snapshot]) -> None:
+        cluster.together(lambda: self._write(kind, keep, snapshot))
+
+    def _write(self, kind: str, keep: int, snapshot: Callable[[], Snapshot]) -> None:
+        point, graph, state = snapshot()
+        self.store.wait()  # so that the host holds one copy of the state at a time
+        arrays, about = resume_point.encode(point, graph, state, self._identity())
+        refuse_nan(graph, list(arrays.values()), point.done.steps)
+        self.store.save_point(kind, keep, arrays, about, list(point.history))
+
+    def _close(self, run: RunState, *, discard_resume_points: bool) -> None:
+        best = run.best and {name: value for name, value in asdict(run.best).items() if name != "path"}
+        outcome = {"status": run.status, "done": run.done._asdict(), "epoch": run.epoch, "best": best}
+        self.store.close(outcome | {"identity": self._identity()}, run.history, discard_resume_points)

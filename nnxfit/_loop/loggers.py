@@ -1,0 +1,62 @@
+"""The protocol through which everything that reports on a run hears of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from nnxfit._base import cluster
+from nnxfit._base.files import Row
+from nnxfit._loop.period import Progress
+from nnxfit._loop.state import BestModel
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far a run is.
+
+    Attributes:
+        status: as `Run.status`.
+        fraction: the part of the run that is done.
+        timing: as `Run.timing`.
+        resumable: at the end of a run that was cut short, whether it left a resume point.
+    """
+
+    status: str = "running"
+    done: Progress = field(default_factory=Progress)
+    epoch: int = 0
+    fraction: float = 0.0
+    best: BestModel | None = None
+    timing: dict[str, float] = field(default_factory=dict)
+    resumable: bool = False
+
+
+class Logger(Protocol):
+    """Gets each row of the history once, when it is finished. These further methods are called where they exist:
+
+    - `start(status)`, before the first step.
+    - `update(status)`, before each row and each `log_recent`.
+    - `log_recent(step, means)`, a few times a second, with the training metrics since the last such call.
+    - `log_images(step, images)`, with what callbacks have logged.
+    - `finish(status)`, on every way out, if `start` was called.
+
+    A run that resumes with no steps left may log its last step again. That row adds to the earlier one.
+    """
+
+    def log(self, row: Row) -> None: ...
+
+
+class Loggers:
+    """Calls the loggers, which only process 0 has. If one fails, every process hears of it."""
+
+    def __init__(self, loggers: Sequence[Logger]) -> None:
+        self._loggers = loggers
+
+    def send(self, **calls: tuple[object, ...] | None) -> None:
+        """Calls each named method with its arguments, in order. None leaves a method out."""
+        cluster.together(lambda: self.send_alone(**calls))
+
+    def send_alone(self, **calls: tuple[object, ...] | None) -> None:
+        for logger in self._loggers:
+            for name, arguments in calls.items():
+                if arguments is not None and hasattr(logger, name):
+                    getattr(logger, name)(*arguments)

@@ -1,0 +1,119 @@
+"""What a resume point holds, and the one place that knows how it is stored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Sharding
+
+from nnxfit._base import cluster, devices
+from nnxfit._base.files import Row
+from nnxfit._base.graph import Arrays, Graph, KeyPath, by_path
+from nnxfit._base.types import Json, Metric
+from nnxfit._checkpoint.format import SavedCheckpoint
+from nnxfit._checkpoint.model import differences, type_of
+from nnxfit._checkpoint.store import HostArrays
+from nnxfit._engine.accumulator import Totals
+from nnxfit._loop.period import Progress
+from nnxfit.data._source import Cursor
+
+
+class Unfinished(NamedTuple):
+    """A step whose actions did not all succeed, so that they are done again."""
+
+    before: Progress
+    train: dict[str, Metric]
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """All that a run needs to go on, beside its arrays. With no arguments, it is the start of a new run."""
+
+    done: Progress = field(default_factory=Progress)
+    epoch: int = 0
+    ended: str | None = None  # "finished" or "stopped"
+    until: str = ""
+    cursor: Cursor = field(default_factory=Cursor)
+    looped: bool | None = None
+    actions: Mapping[str, Json] = field(default_factory=dict)
+    unfinished: Unfinished | None = None
+    totals: Totals | None = None
+    history: Sequence[Row] = ()
+
+
+def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> tuple[HostArrays, dict[str, Json]]:
+    """The arrays on the host, the state's first, and what goes into the manifest. All processes must call this."""
+    arrays = dict(zip(_stored_paths(graph), state, strict=True))
+    arrays |= {("totals", *path): array for path, array in by_path(point.totals).items()}
+    unfinished = point.unfinished
+    loop = {name: getattr(point, name) for name in ("epoch", "ended", "until", "cursor", "looped", "actions")} | {
+        "done": point.done._asdict(),
+        "unfinished": unfinished and [unfinished[0], {k: np.asarray(v).tolist() for k, v in unfinished[1].items()}],
+    }
+    about = {
+        "step": point.done.steps,
+        "loop": loop,
+        "loaders": cluster.gather(point.cursor.state),
+        "identity": identity,
+    }
+    return dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True)), about
+
+
+def identity_of(checkpoint: SavedCheckpoint) -> Json:
+    return checkpoint.about["identity"]
+
+
+def misfits(checkpoint: SavedCheckpoint, graph: Graph, part: str) -> list[str]:
+    """How the saved "model" or "optimizer" differs from ours. Intermediates need not fit."""
+    paths = _stored_paths(graph)
+    ours = dict(zip(paths, map(type_of, graph.arrays), strict=True))
+    there, here = (
+        {path: kind for path, kind in types.items() if path[0] == part} for types in (checkpoint.types, ours)
+    )
+    return differences(there, here, {paths[i] for i in graph.select(nnx.Param)})
+
+
+def decode(
+    checkpoint: SavedCheckpoint, graph: Graph, shardings: Sequence[Sharding], *, with_optimizer: bool
+) -> tuple[ResumePoint, dict[int, np.ndarray | jax.Array]]:
+    """The point, and the saved arrays by their position in `graph`. Those that are whole on each device are NumPy's."""
+    types = checkpoint.types
+    fitting = {
+        path: i
+        for i, path in enumerate(_stored_paths(graph))
+        if path in types and types[path][0] == np.shape(graph.arrays[i]) and (with_optimizer or path[0] != "optimizer")
+    }
+    wanted = {path: None if shardings[i].is_fully_replicated else shardings[i] for path, i in fitting.items()}
+    arrays = checkpoint.read(dict.fromkeys(path for path in types if path[0] == "totals") | wanted)
+    loop, loaders = checkpoint.about["loop"], checkpoint.about["loaders"]
+    process = jax.process_index() if identity_of(checkpoint)["shares"] == jax.process_count() else 0
+    point = ResumePoint(
+        **{name: loop[name] for name in ("epoch", "ended", "until", "looped", "actions")},
+        done=Progress(**loop["done"]),
+        cursor=Cursor(*loop["cursor"])._replace(state=loaders[process]),
+        unfinished=loop["unfinished"] and Unfinished(Progress(*loop["unfinished"][0]), loop["unfinished"][1]),
+        totals=_totals({path[1:]: arrays[path] for path in types if path[0] == "totals"}),
+        history=checkpoint.history(),
+    )
+    return point, {i: arrays[path] for path, i in fitting.items()}
+
+
+def _stored_paths(graph: Graph) -> list[KeyPath]:
+    intermediates = set(graph.select(nnx.Intermediate))
+    return [
+        ("intermediates" if i in intermediates else ("model", "optimizer")[int(path[0])], *path[1:])
+        for i, path in enumerate(graph.paths)
+    ]
+
+
+def _totals(arrays: HostArrays) -> Totals | None:
+    if not arrays:
+        return None
+    tallies: dict[str, Arrays] = {}
+    for path, array in arrays.items():
+        if path[0] == "tallies":
+            tallies.setdefault(path[1], []).append(array)
+    return Totals(**{name: arrays[(name,)] for name in Totals._fields[:-1]}, tallies=list(tallies.values()))

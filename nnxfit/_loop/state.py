@@ -1,0 +1,81 @@
+"""What the loop knows of a run, on the host."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from nnxfit._base.files import Row
+from nnxfit._base.text import add_uniquely
+from nnxfit._base.types import Metric, Optimizers
+from nnxfit._checkpoint.store import HostArrays
+from nnxfit._loop.period import Progress
+
+
+@dataclass(frozen=True)
+class BestModel:
+    """The model that a run keeps. `metric` and `value` are None where it keeps the final one unscored."""
+
+    metric: str | None
+    value: float | None
+    step: int
+    epoch: int
+    path: Path | None
+    mode: str | None
+
+
+class Ranking(NamedTuple):
+    """The best models after a step."""
+
+    best: BestModel | None  # its path is the store's to give
+    steps: list[int]
+    new: tuple[BestModel, HostArrays] | None = None
+
+
+@dataclass
+class Boundary:
+    """A step at which the host has waited for the device because something is due, and what is measured at it."""
+
+    before: Progress  # as it was before the last call
+    done: Progress
+    epoch: int
+    batches: int  # done in the present epoch
+    latest: dict[str, Metric]  # every metric's latest value, which this step's own go into as well
+    is_last: bool = False
+    row: Row = field(default_factory=dict)
+    images: dict[str, np.ndarray] = field(default_factory=dict)
+    ranking: Ranking | None = None
+    _names: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def record(self, source: str, values: Mapping[str, Metric]) -> None:
+        """Adds to the row. A source may replace its own value, and never another's."""
+        for given, value in values.items():
+            name = self._names.get((source, given)) or add_uniquely(self.row, given, value)
+            self._names[source, given] = name
+            self.row[name] = self.latest[name] = value.tolist() if isinstance(value, np.ndarray) else value
+
+
+@dataclass
+class RunState:
+    """The loop alone writes this, and `Run` shows it."""
+
+    model: nnx.Module | None = None
+    optimizer: Optimizers | None = None
+    done: Progress = field(default_factory=Progress)
+    epoch: int = 0
+    status: str = "running"
+    history: list[Row] = field(default_factory=list)
+    best: BestModel | None = None
+    ckpt_dir: Path | None = None
+    log_dir: Path | None = None
+    timing: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(init=False)
+    stop_requested: bool = False
+    boundary: Boundary | None = None  # set while the actions of a step run
+    wait_for_best: Callable[[], None] | None = None  # set while checkpoints are written in the background
+
+    def __post_init__(self) -> None:
+        self.metrics = {k: v for row in self.history for k, v in row.items() if k not in ("step", "epoch")}
