@@ -97,7 +97,7 @@ def test_a_callback_logs_scalars_and_images():
     assert event.step == 2 and picture.shape == (4, 6, 3)
     np.testing.assert_array_equal(picture[2:, :3, 0], np.round(255 * images[2, ..., 0]))
     assert scalars(run.log_dir)["a b"] == [(2, np.inf)]
-    assert '"a b": null' in (run.log_dir / "metrics.jsonl").read_text()
+    assert '"a b": 1e999' in (run.log_dir / "metrics.jsonl").read_text()
 
 
 def test_a_log_file_gets_whole_lines_and_no_control_characters(capsys):
