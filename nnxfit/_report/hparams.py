@@ -9,24 +9,29 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from nnxfit._base.checks import brief
+from nnxfit._base.graph import is_key
+from nnxfit._base.types import Json
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 MAX_TEXT = 100_000
 
 
-def plain(hparams: Any) -> dict[str, Any]:
+def plain(hparams: object) -> dict[str, Json]:
     """Nested JSON data. What JSON cannot hold becomes text."""
     budget = MAX_VALUES
 
-    def convert(value: Any, depth: int) -> Any:
+    def convert(value: Any, depth: int) -> Json:
         nonlocal budget
         budget -= 1
         if depth > MAX_DEPTH:
             raise ValueError(f"hparams may be nested at most {MAX_DEPTH} deep. Does one contain itself?")
+        if isinstance(value, jax.Array) and is_key(value):
+            value = jax.random.key_data(value)
         is_array = hasattr(value, "__array__") and not isinstance(value, type)
         if budget < 0 or (is_array and math.prod(np.shape(value)) > budget):
             raise ValueError(f"hparams may hold at most {MAX_VALUES:,} values. Leave data and weights out of them.")
@@ -49,9 +54,9 @@ def plain(hparams: Any) -> dict[str, Any]:
     return convert(hparams, 0)
 
 
-def flat(hparams: Mapping[str, Any]) -> dict[str, Any]:
+def flat(hparams: Mapping[str, Json]) -> dict[str, Json]:
     """One level, with dotted names."""
-    result: dict[str, Any] = {}
+    result: dict[str, Json] = {}
     for key, value in hparams.items():
         inner = flat(value) if isinstance(value, dict) and value else None
         for name, item in ({f"{key}.{k}": v for k, v in inner.items()} if inner else {key: value}).items():
@@ -59,7 +64,7 @@ def flat(hparams: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
+def _fields(value: object) -> Mapping[Any, object] | None:
     if isinstance(value, type):
         return None
     if isinstance(value, Mapping):
@@ -73,7 +78,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return getattr(value, method)() if method else None
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> str | float | None:
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
@@ -84,14 +89,14 @@ def _scalar(value: Any) -> Any:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _with_text_keys(fields: dict[Any, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _with_text_keys(fields: dict[object, Json]) -> dict[str, Json]:
+    result: dict[str, Json] = {}
     for key, value in fields.items():
         result[_unused(str(_scalar(key)), result)] = value
     return result
 
 
-def _unused(name: str, taken: Mapping[str, Any]) -> str:
+def _unused(name: str, taken: Mapping[str, Json]) -> str:
     while name in taken:
         name += "'"
     return name
