@@ -1,32 +1,40 @@
 """One checkpoint: an orbax directory with a manifest, which appears whole or not at all."""
 
 import json
+import os
+import re
 import shutil
-import uuid
+import warnings
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
 from nnxfit._base import devices, files, graph
 from nnxfit._base.files import DamagedError, Row
+from nnxfit._base.types import Json
 from nnxfit._checkpoint import storage
+from nnxfit._checkpoint.storage import Types
 
 VERSION = 1
 MANIFEST = "nnxfit.json"
 HISTORY = "metrics.jsonl"
+KINDS = ("step", "resume", "best")
 
-Types = dict[graph.Path, tuple[tuple[int, ...], np.dtype]]
+_SET_ASIDE = re.compile(rf"\.(({'|'.join(KINDS)})-\d+)\.(replaced|removed)")
+_ORBAX_FILE = re.compile(
+    r"_(CHECKPOINT_)?METADATA|commit_success\.txt|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+)
 
 
 class NewerFormatError(ValueError):
     """A later release wrote this."""
 
 
-def require_version(content: dict[str, Any], path: Path) -> None:
+def require_version(content: dict[str, Json], path: Path) -> None:
     version = content.get("format")
     if not isinstance(version, int) or version < 1:
         raise DamagedError(f"{path} is damaged: it names no format version.")
@@ -37,58 +45,71 @@ def require_version(content: dict[str, Any], path: Path) -> None:
 
 
 def write(
-    folder: Path, arrays: dict[graph.Path, np.ndarray], about: dict[str, Any], history: list[Row] | None = None
+    folder: Path, arrays: dict[graph.Path, np.ndarray], about: dict[str, Json], history: list[Row] | None = None
 ) -> None:
-    """Writes under a hidden name, syncs, and renames. An earlier `folder` goes only after that."""
-    workspace = folder.with_name(f".{uuid.uuid4().hex}.partial")
+    """Writes under a hidden name, checks that it opens, syncs, and renames. An earlier one goes only after that."""
+    folder = folder.resolve()
+    storage.check_path(folder)
+    workspace = files.draft_beside(folder)
     draft = workspace / "checkpoint"
+    stored = {path: array for path, array in arrays.items() if array.size}  # orbax refuses empty ones
     try:
         workspace.mkdir()
-        storage.write_arrays(draft, {path: a for path, a in arrays.items() if a.size})  # orbax refuses empty ones
+        storage.write_arrays(draft, stored)
         if history is not None:
-            (draft / HISTORY).write_text(files.format_rows(history))
-        for marker in draft.rglob("commit_success.txt"):  # orbax notes the absolute path, and people share models
-            marker.write_text("Checkpoint commit was successful\n")
-        written = sorted(path for path in draft.rglob("*") if path.is_file())
+            (draft / HISTORY).write_text(files.format_rows(history), newline="")
         manifest = {
             "format": VERSION,
             **about,
             "arrays": [[path, array.shape, array.dtype.name] for path, array in arrays.items()],
-            "files": {path.relative_to(draft).as_posix(): _checksum(path) for path in written},
+            "files": {name: _checksum(draft / name) for name in _files_in(draft)},
         }
-        (draft / MANIFEST).write_text(json.dumps(manifest))
+        manifest = json.loads(files.format_json(manifest, MANIFEST))  # as a reader will see it
+        (draft / MANIFEST).write_text(files.format_json({"checksum": _json_checksum(manifest), **manifest}, MANIFEST))
+
+        draft = draft.rename(workspace / folder.name)  # so that the check meets every character of the final path
+        types = Checkpoint(draft).types
+        if stored and storage.Reader(draft, escaped=True).types != {path: types[path] for path in stored}:
+            raise ValueError(f"Cannot save {folder}: orbax does not read back the arrays that it was given.")
         for path in [*draft.rglob("*"), draft]:
             files.sync(path)
         recover(folder)
         if folder.exists():
-            folder.rename(_set_aside(folder))
+            folder.rename(_aside(folder, "replaced"))
         draft.rename(folder)
         files.sync(folder.parent)
     finally:
-        recover(folder)
         shutil.rmtree(workspace, ignore_errors=True)
-
-
-def recover(folder: Path) -> None:
-    """Finishes or undoes a replacement of `folder` that was cut short between its two renames."""
-    if (earlier := _set_aside(folder)).exists():
-        if folder.exists():
-            remove(earlier)
-        else:
-            earlier.rename(folder)
+        recover(folder)
 
 
 def remove(folder: Path) -> None:
-    """Hides a checkpoint before deleting it, so that half of one is never found."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{uuid.uuid4().hex}.partial")), ignore_errors=True)
+    """Hides a checkpoint before deleting it, so that half of one is never found. The user's files stay."""
+    if not folder.is_symlink():  # nnxfit makes no links
+        recover(folder)
+        folder.rename(_aside(folder, "removed"))
+        recover(folder)
+
+
+def recover(folder: Path) -> None:
+    """Finishes or undoes a replacement or a removal of `folder` that was cut short."""
+    with suppress(FileNotFoundError):  # a reader in another process may be doing the same
+        if os.path.isdir(replaced := _aside(folder, "replaced")):
+            if (folder / MANIFEST).is_file():
+                _delete(replaced, folder)
+            else:
+                replaced.rename(folder)
+        if os.path.isdir(removed := _aside(folder, "removed")):
+            _delete(removed, folder)
 
 
 def tidy(run_folder: Path) -> None:
     """Clears up after a writer that was killed. The caller holds the run's lock."""
-    for earlier in run_folder.glob(".*.replaced"):
-        recover(earlier.with_name(earlier.name[1:].removesuffix(".replaced")))
-    for leftover in run_folder.glob(".*.partial"):
-        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+    for path in list(run_folder.iterdir()):
+        if found := _SET_ASIDE.fullmatch(path.name):
+            recover(run_folder / found[1])
+        elif files.DRAFT_NAME.fullmatch(path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -101,9 +122,16 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / MANIFEST).is_file():
-            raise DamagedError(f"Checkpoint {folder} is damaged: {MANIFEST} is missing.")
+            raise self._damaged(f"{MANIFEST} is missing")
         self.about = files.read_json(folder / MANIFEST)
-        require_version(self.about, folder / MANIFEST)
+        checksum = self.about.pop("checksum", None)  # the first release wrote none
+        intact = checksum is None or checksum == _json_checksum(self.about)
+        try:
+            require_version(self.about, folder / MANIFEST)
+        except NewerFormatError as error:
+            raise (
+                error if intact else DamagedError(f"{error} It also fails its checksum, so it may be damaged.")
+            ) from None
         try:
             self.types: Types = {
                 tuple(path): (tuple(shape), jnp.dtype(dtype)) for path, shape, dtype in self.about["arrays"]
@@ -111,24 +139,27 @@ class Checkpoint:
             self._files = {folder / name: list(sums) for name, sums in self.about["files"].items()}
             self.step = int(self.about["step"])
             self.has_optimizer = self.about["kind"] == "resume"
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise DamagedError(f"Checkpoint {folder} is damaged: {MANIFEST} is incomplete ({error!r}).") from None
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise self._damaged(f"{MANIFEST} is incomplete ({error!r})") from None
+        for path in self._files:
+            if ".." in path.parts or not path.is_relative_to(folder):
+                raise self._damaged(f"{path.name} is missing from the folder")
+        if not intact:
+            raise self._damaged(f"{MANIFEST} has changed since it was written")
 
     def verify(self) -> None:
         """orbax does not notice every changed byte, so each file is checked against the manifest."""
         for path, expected in self._files.items():
-            if ".." in path.parts or not path.is_relative_to(self.folder) or not path.is_file():
-                problem = "is missing"
-            elif (found := _checksum(path)) != expected:
+            if not path.is_file():
+                raise self._damaged(f"{path.name} is missing")
+            if (found := _checksum(path)) != expected:
                 problem = "is truncated" if found[:1] < expected[:1] else "has changed since it was written"
-            else:
-                continue
-            raise DamagedError(f"Checkpoint {self.folder} is damaged: {path.name} {problem}. Restore it from a copy.")
+                raise self._damaged(f"{path.name} {problem}")
 
-    def read(self, wanted: dict[graph.Path, Sharding | None]) -> dict[graph.Path, Any]:
+    def read(self, wanted: storage.Wanted) -> storage.Arrays:
         self.verify()
         stored = {path: sharding for path, sharding in wanted.items() if 0 not in self.types[path][0]}
-        arrays = storage.Reader(self.folder).read(stored) if stored else {}
+        arrays = storage.Reader(self.folder, escaped=True).read(stored) if stored else {}
         for path in wanted.keys() - stored.keys():
             empty, sharding = np.zeros(*self.types[path]), wanted[path]
             arrays[path] = devices.place([empty], [sharding])[0] if sharding else empty
@@ -137,9 +168,53 @@ class Checkpoint:
     def history(self) -> list[Row]:
         return files.read_rows(self.folder / HISTORY)
 
+    def _damaged(self, problem: str) -> DamagedError:
+        return DamagedError(f"Checkpoint {self.folder} is damaged: {problem}. Restore it from a copy.")
 
-def _set_aside(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.replaced")
+
+def _aside(folder: Path, why: str) -> Path:
+    return folder.with_name(f".{folder.name}.{why}")
+
+
+def _delete(aside: Path, folder: Path) -> None:
+    """Moves the user's files from a checkpoint that was set aside back to `folder`, and only then deletes it."""
+    try:
+        ours = set(Checkpoint(aside).about["files"])
+    except (DamagedError, NewerFormatError):  # then only the names that we always use are known to be ours
+        ours = set(filter(_ORBAX_FILE.fullmatch, _files_in(aside))) if is_checkpoint(aside) else set()
+        if ours and re.fullmatch(r"(step|resume)-\d+", folder.name):
+            ours.add(HISTORY)
+    own_files = {aside / name for name in (*ours, MANIFEST)}
+    own_folders = {parent for file in own_files for parent in file.parents}
+    own_folders |= {aside / path.relative_to(folder) for path in folder.glob("**/")}  # these are merged
+    for path in _others(aside, own_files, own_folders):
+        target = place = folder / path.relative_to(aside)
+        while os.path.lexists(target):
+            target = target.with_name(f"{target.name}.kept")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+        files.sync(target.parent)
+        if target != place:
+            warnings.warn(
+                f"The new checkpoint needs the name {place}, so what was there is now {target}.", stacklevel=1
+            )
+    shutil.rmtree(aside.rename(files.draft_beside(aside)), ignore_errors=True)
+
+
+def _others(folder: Path, own_files: set[Path], own_folders: set[Path]) -> Iterator[Path]:
+    for path in list(folder.iterdir()):
+        if path in own_folders and path.is_dir() and not path.is_symlink():
+            yield from _others(path, own_files, own_folders)
+        elif path not in own_files or path.is_dir():
+            yield path
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _json_checksum(content: dict[str, Json]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
 
 
 def _checksum(path: Path) -> list[int]:

@@ -1,8 +1,9 @@
 """Saving and loading a model's state."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,19 +11,22 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from nnxfit._base import checks, cluster, devices, graph, modes, text
-from nnxfit._base.files import PathLike, local_path
+from nnxfit._base.files import DamagedError, PathLike, local_path, require_writable
 from nnxfit._base.graph import Graph, name_of, require_concrete, without_intermediates
+from nnxfit._base.types import Shape
 from nnxfit._checkpoint import format, runs, storage
-from nnxfit._checkpoint.find import find
-from nnxfit._checkpoint.format import Types
+from nnxfit._checkpoint.find import find, passed_over
+from nnxfit._checkpoint.storage import Types
 
 M = TypeVar("M", bound=nnx.Module)
+Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def save_ckpt(model: nnx.Module, path: PathLike) -> None:
     """Saves the model's state as one checkpoint in the folder `path`.
 
-    An earlier checkpoint there is replaced once the new one is whole. Any other content is refused.
+    An earlier checkpoint there is replaced once the new one is whole, and files that you added to it stay.
+    A folder that holds files and no checkpoint is refused.
     """
     checks.model(model, "save_ckpt(model, path)")
     folder = local_path("path", path)
@@ -31,11 +35,12 @@ def save_ckpt(model: nnx.Module, path: PathLike) -> None:
     arrays = dict(zip(state.paths, devices.to_host(list(map(_as_array, state.arrays))), strict=True))
 
     def write() -> None:
-        if folder.exists() and not (folder / format.MANIFEST).is_file():
-            if folder.is_file() or any(folder.iterdir()):
+        require_writable(folder.parent, advice := "Pass a path in a writable folder.")
+        format.recover(folder.resolve())
+        if folder.exists():
+            if folder.is_file() or (any(folder.iterdir()) and not (folder / format.MANIFEST).is_file()):
                 raise FileExistsError(f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
-            folder.rmdir()
-        folder.parent.mkdir(parents=True, exist_ok=True)
+            require_writable(folder, advice)
         format.write(folder, arrays, {"kind": "model", "step": 0})
 
     cluster.on_leader(write)
@@ -46,7 +51,7 @@ def load_ckpt(
     ckpt_dir: PathLike | None = "checkpoints",
     *,
     which: str | int = "best",
-    only: Any = ...,
+    only: nnx.filterlib.Filter = ...,
     missing_ok: bool = False,
 ) -> M:
     """Fills the model from a checkpoint, sets eval mode and returns it.
@@ -59,7 +64,8 @@ def load_ckpt(
             one checkpoint, or a plain orbax save of an NNX state. None loads nothing, with a warning.
         which: "best", "last" (the highest step on disk) or a step.
         only: an NNX filter of what to load. What it leaves out is reported.
-        missing_ok: whether to return the model as it is when there is no checkpoint.
+        missing_ok: whether to return the model as it is when there is no checkpoint. One that cannot be read
+            still raises.
     """
     checks.model(model, "load_ckpt(model, ckpt_dir)")
     if ckpt_dir is None:
@@ -74,22 +80,25 @@ def load_ckpt(
             raise ValueError(f"which must be 'best', 'last' or a step, got {which!r}.")
         which = checks.whole("which", which, 0)
     path = local_path("ckpt_dir", ckpt_dir)
-    if not path.exists():
-        format.recover(path)
+    if path.name:
+        with suppress(OSError):  # the folder may be read-only, or its writer may be doing the same
+            format.recover(path.resolve())
     if (folder := find(path, which)) is None:
-        if missing_ok:
-            return model
-        raise FileNotFoundError(_missing(path, which))
+        if not missing_ok or path.is_file():
+            raise FileNotFoundError(_missing(path, which))
+        if path.is_dir() and not find(path, "last") and passed_over(path):
+            warnings.warn(f"{_missing(path, which)} The model stays as it is.", stacklevel=2)
+        return model
     left_out = fill(model, folder, only)
     modes.set_mode(model, training=False)
-    if folder != path and folder.parent != path:
+    if folder != path and not (path / runs.RECORD).is_file():
         _say(f"Loaded {text.place(folder)}")
     if left_out:
         _say(f"Left out of the load: {text.some(left_out, 12)}")
     return model
 
 
-def fill(model: nnx.Module, folder: Path, only: Any = ...) -> list[str]:
+def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ...) -> list[str]:
     """Loads what `only` picks, and returns the names of what it did not load."""
     state = Graph(without_intermediates(model))
     picked = state.select(only)
@@ -122,7 +131,7 @@ def fill(model: nnx.Module, folder: Path, only: Any = ...) -> list[str]:
     return [name_of(path) for path in dict.fromkeys([*state.paths, *types]) if path not in wanted]
 
 
-def type_of(array: Any) -> tuple[tuple[int, ...], np.dtype]:
+def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
     array = _as_array(array)
     return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
 
@@ -142,19 +151,36 @@ def differences(there: Types, here: Types, exact: set[graph.Path]) -> list[str]:
     return found
 
 
-def _open(folder: Path, state: Graph) -> tuple[Any, dict[graph.Path, graph.Path]]:
+def _open(folder: Path, state: Graph) -> tuple[format.Checkpoint | storage.Reader, dict[graph.Path, graph.Path]]:
     """A reader, and the stored path of each of the saved model's arrays."""
     if (folder / format.MANIFEST).is_file() or (folder.parent / runs.RECORD).is_file():
         ours = format.Checkpoint(folder)
         if ours.has_optimizer:
             return ours, {path[1:]: path for path in ours.types if path[0] == "model"}
         return ours, {path: path for path in ours.types}
-    plain = storage.Reader(folder)
     unboxed = dict(zip(state.boxed_paths, state.paths, strict=True))  # a saved nnx.State has a level "value"
+    plain = storage.Reader(folder) if storage.is_orbax(folder) else _item(folder, {*unboxed, *state.paths})
     return plain, {unboxed.get(path, path): path for path in plain.types}
 
 
-def _sharding_of(array: Any) -> Sharding | None:
+def _item(step: Path, paths: set[graph.Path]) -> storage.Reader:
+    """The model's tree, among the named items of a step that orbax saved."""
+    items = {item.name: storage.Reader(item) for item in sorted(step.iterdir()) if storage.is_orbax(item)}
+    if not items:
+        raise DamagedError(f"Checkpoint {step} is damaged or holds no arrays: orbax's _METADATA is missing.")
+    fitting = ["default"] if "default" in items else [n for n, item in items.items() if paths & item.types.keys()]
+    if len(items) > 1 and len(fitting) != 1:
+        raise ValueError(
+            f"Checkpoint {step} holds the items {text.some(items)}, and {len(fitting)} of them have this model's "
+            f"arrays. Pass the folder of one, such as {step / next(iter(fitting or items))}."
+        )
+    name = next(iter(fitting or items))
+    if len(items) > 1:
+        _say(f"Taking the item {name} from {text.some(items)}")
+    return items[name]
+
+
+def _sharding_of(array: Leaf) -> Sharding | None:
     sharding = getattr(array, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return None
@@ -162,13 +188,17 @@ def _sharding_of(array: Any) -> Sharding | None:
     return None if mesh is None else NamedSharding(mesh, sharding.spec)
 
 
-def _as_array(value: Any) -> Any:
-    return value if hasattr(value, "dtype") else np.asarray(value, jax.numpy.result_type(value))
+def _as_array(value: Leaf | complex) -> Leaf:
+    return cast(Leaf, value) if hasattr(value, "dtype") else np.asarray(value, jax.numpy.result_type(value))
 
 
 def _missing(path: Path, which: str | int) -> str:
     if not path.exists():
         return f"No checkpoint at {path}: the path does not exist. Check it, or pass missing_ok=True."
+    if path.is_file():
+        return f"No checkpoint at {path}: it is a file, and a checkpoint is a folder. Pass the checkpoint's folder."
+    if not find(path, "last") and (below := passed_over(path)):
+        return f"No checkpoint at {path} itself. Pass one of those below it: {text.some(map(text.place, below))}."
     hint = "which='last' loads the newest that there is" if find(path, "last") else "train with this ckpt_dir first"
     return f"No checkpoint at {path} for which={which!r}: {hint}."
 

@@ -1,7 +1,10 @@
 """Arrays in and out of an orbax directory. orbax is imported on first use, because that is slow."""
 
+import math
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import jax
@@ -10,77 +13,128 @@ from jax.sharding import Sharding
 
 from nnxfit._base import graph
 from nnxfit._base.files import DamagedError
+from nnxfit._base.types import PyTree, Shape
 
-_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", ".": "%2E"})  # orbax joins keys with these
+if TYPE_CHECKING:
+    from orbax.checkpoint import PyTreeCheckpointHandler
+
+Types = dict[graph.Path, tuple[Shape, np.dtype]]
+Wanted = Mapping[graph.Path, Sharding | None]
+Arrays = dict[graph.Path, np.ndarray | jax.Array]
+
+_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "\\": "%5C", ".": "%2E"})  # orbax splits keys at these
+_MIN_BYTES_PER_READ = 16 * 2**20
 
 
 def is_orbax(folder: Path) -> bool:
+    """Whether the folder holds one tree of arrays."""
     return (folder / "_METADATA").is_file()
 
 
+def check_path(folder: Path) -> None:
+    if os.sep == "/" and "\\" in str(folder):
+        raise ValueError(
+            f"orbax takes the backslash in {folder} for a slash. Keep checkpoints under a path without one."
+        )
+
+
 def write_arrays(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
-    tree: dict[str, Any] = {}
+    """Writes straight from the arrays' memory, so they must not change until this returns."""
+    from etils import epath
+
+    tree: PyTree = {}
     for path, array in arrays.items():
         *parents, name = (key.translate(_ESCAPES) for key in path)
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
         node[name] = array
+    folder.mkdir()
     if not tree:
-        folder.mkdir()
         return
     # orbax finishes its OCDBT format by globbing. Under a path with "[" it finds nothing, reports success, and
     # leaves a checkpoint that cannot be read. Its format of one folder an array has no such step.
-    _checkpointer(use_ocdbt="[" not in str(folder)).save(folder, tree)
+    use_ocdbt = "[" not in str(folder)
+    handler = _handler(use_ocdbt)
+    handler.save(epath.Path(folder), tree)
+    if use_ocdbt:
+        handler.finalize(epath.Path(folder))
+    # orbax's readers expect these two: in a bucket they need the first, and they warn without the second.
+    (folder / "commit_success.txt").touch()
+    (folder / "_CHECKPOINT_METADATA").write_text("{}")
 
 
 class Reader:
-    """The arrays of an orbax directory, ours or not."""
+    """The arrays of an orbax directory. With `escaped`, it is one that `write_arrays` wrote."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._checkpointer = folder, _checkpointer()
+    def __init__(self, folder: Path, *, escaped: bool = False) -> None:
+        from etils import epath
+
+        check_path(folder)
+        self._folder, self._handler = epath.Path(folder), _handler()
         try:
-            self._tree = self._checkpointer.metadata(folder).item_metadata.tree
-            self.types = {
-                _path(keys): (tuple(leaf.shape), np.dtype(leaf.dtype))
-                for keys, leaf in jax.tree.leaves_with_path(self._tree)
+            leaves, self._structure = jax.tree.flatten_with_path(self._handler.metadata(self._folder).tree)
+            self._paths = [tuple(map(unquote if escaped else str, graph.path_of(keys))) for keys, _ in leaves]
+            self.types: Types = {
+                path: (tuple(leaf.shape), np.dtype(leaf.dtype))
+                for path, (_, leaf) in zip(self._paths, leaves, strict=True)
                 if getattr(leaf, "shape", None) is not None
             }
         except Exception as error:
             raise self._damaged(error) from error
 
-    def read(self, wanted: dict[graph.Path, Sharding | None]) -> dict[graph.Path, Any]:
+    def read(self, wanted: Wanted) -> Arrays:
         """Each wanted array with its sharding, of which each device reads only its part, or in NumPy."""
-        import orbax.checkpoint as ocp
-
-        def how(keys: Any, _: Any) -> Any:
-            sharding = wanted.get(_path(keys))
-            return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
-
-        item = jax.tree.map_with_path(lambda keys, _: 0 if _path(keys) in wanted else ocp.PLACEHOLDER, self._tree)
-        request = ocp.args.PyTreeRestore(item, restore_args=jax.tree.map_with_path(how, self._tree))
         try:
-            restored = self._checkpointer.restore(self._folder, args=request)
+            return {path: array for group in self._groups(wanted) for path, array in self._restore(group).items()}
         except Exception as error:
             raise self._damaged(error) from error
-        return {_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored) if _path(keys) in wanted}
+
+    def _groups(self, wanted: Wanted) -> Iterator[Wanted]:
+        """orbax buffers the files of all the arrays that it reads at once, so it gets a sixteenth at a time."""
+        sizes = {path: math.prod(self.types[path][0]) * self.types[path][1].itemsize for path in wanted}
+        limit = max(sum(sizes.values()) // 16, _MIN_BYTES_PER_READ)
+        group: dict[graph.Path, Sharding | None] = {}
+        held = 0
+        for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest while memory is emptiest
+            if group and held + sizes[path] > limit:
+                yield group
+                group, held = {}, 0
+            group[path], held = wanted[path], held + sizes[path]
+        if group:
+            yield group
+
+    def _restore(self, wanted: Wanted) -> Arrays:
+        import orbax.checkpoint as ocp
+
+        item = [0 if path in wanted else ocp.PLACEHOLDER for path in self._paths]
+        how = [
+            ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
+            for sharding in map(wanted.get, self._paths)
+        ]
+        request = ocp.args.PyTreeRestore(*(jax.tree.unflatten(self._structure, leaves) for leaves in (item, how)))
+        pairs = zip(self._paths, jax.tree.leaves(self._handler.restore(self._folder, args=request)), strict=True)
+        return {path: array for path, array in pairs if path in wanted}
 
     def _damaged(self, error: Exception) -> DamagedError:
         return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")
 
 
-def _checkpointer(**options: Any) -> Any:
-    """A checkpointer that waits for no other process, so that a dead one cannot hang a write."""
+def _handler(use_ocdbt: bool = True) -> "PyTreeCheckpointHandler":
+    """A handler, not a Checkpointer: that would add a commit of its own, and note this machine's path in it."""
     import orbax.checkpoint as ocp
 
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}"
+    me, handlers = jax.process_index(), ocp.type_handlers
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=use_ocdbt,
+        # Compressing and deep-copying would each hold a second copy of all the arrays.
+        use_compression=False,
+        type_handler_registry=handlers.create_type_handler_registry(
+            *((kind, handlers.get_type_handler(kind)) for kind in handlers.supported_types() if kind is not np.ndarray),
+            (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        ),
+        # It waits for no other process, so a dead one cannot hang a write.
+        multiprocessing_options=ocp.options.MultiprocessingOptions(
+            primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}"
+        ),
     )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, **options), multiprocessing_options=alone
-    )
-
-
-def _path(keys: Any) -> graph.Path:
-    return tuple(map(unquote, graph.path_of(keys)))

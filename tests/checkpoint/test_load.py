@@ -56,6 +56,44 @@ def test_a_checkpoint_managers_folder_loads():
     assert_same(load_ckpt(saved(0), "managed"), saved())
 
 
+def test_orbax_composites_prefixes_and_v1_load():
+    import orbax.checkpoint.experimental.v1 as v1
+
+    def make(seed):
+        return nnx.Dict({"a%20b": Net(seed=seed)})  # orbax's keys are not escaped as ours are
+
+    def items(**states):
+        return ocp.args.Composite(**{name: ocp.args.StandardSave(state) for name, state in states.items()})
+
+    state, other = nnx.state(make(1)), nnx.state(make(2))
+    with ocp.CheckpointManager(Path("composite").absolute()) as manager:
+        manager.save(1, args=items(net=state, ema=other))
+        manager.save(2, args=items(net=state, adam={"count": np.ones(2)}))
+    options = ocp.CheckpointManagerOptions(step_prefix="ckpt", step_format_fixed_length=4)
+    with ocp.CheckpointManager(Path("prefixed").absolute(), options=options) as manager:
+        manager.save(9, args=ocp.args.StandardSave(other))
+        manager.save(10, args=ocp.args.StandardSave(state))
+    v1.save(Path("v1").absolute(), state)
+    for path in ("composite", "composite/2", "composite/1/net", "prefixed", "v1"):
+        assert_same(load_ckpt(make(0), path, missing_ok=True), make(1))
+    assert_same(load_ckpt(make(0), "prefixed", which=9), make(2))
+    with pytest.raises(ValueError, match=r"ema, net.*Pass the folder of one"):
+        load_ckpt(make(0), "composite", which=1, missing_ok=True)
+
+
+def test_missing_ok_hides_nothing_that_is_there():
+    with ocp.CheckpointManager(Path("root/managed").absolute()) as manager:
+        manager.save(3, args=ocp.args.StandardSave(nnx.state(Net())))
+    with pytest.warns(UserWarning, match="below it: root/managed/3"):
+        load_ckpt(Net(), "root", missing_ok=True)
+    Path("root/managed/3/default/_METADATA").unlink()
+    with pytest.raises(ValueError, match="_METADATA is missing"):
+        load_ckpt(Net(), "root/managed", missing_ok=True)
+    Path("weights.npz").touch()
+    with pytest.raises(FileNotFoundError, match="it is a file"):
+        load_ckpt(Net(), "weights.npz", missing_ok=True)
+
+
 def test_the_root_gives_the_newest_run_with_a_best_and_says_which(capsys):
     quiet_fit(Net(), DATA, num_epochs=1, log_name="z")
     newest = quiet_fit(Net(seed=2), DATA, num_epochs=1, log_name="a")
