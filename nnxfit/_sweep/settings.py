@@ -11,13 +11,18 @@ from typing import Any
 import numpy as np
 
 from nnxfit._base import checks
+from nnxfit._base.types import Json
 from nnxfit._report import hparams
+
+Setting = dict[str, Any]  # hparams as the user gave them
 
 MAX_RUNS = 100_000
 _READABLE_CHARACTERS = 60
 
 
-def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, Any]]:
+def expand(
+    settings: Mapping[str, Any] | Iterable[Mapping[str, Any]], seeds: Iterable[int] | None
+) -> dict[str, Setting]:
     """Each run's hparams, by its name."""
     if isinstance(settings, Mapping):
         axes = [list(v) if isinstance(v, list | tuple | range | np.ndarray) else [v] for v in settings.values()]
@@ -37,7 +42,7 @@ def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, An
     ]
     if not runs:
         raise ValueError("The sweep has no runs: settings, one of its lists, or seeds is empty.")
-    named: dict[str, dict[str, Any]] = {}
+    named: dict[str, Setting] = {}
     for run in runs:
         if named.setdefault(name := _name(run), run) is not run:
             raise ValueError(
@@ -47,7 +52,7 @@ def expand(settings: Any, seeds: Iterable[int] | None) -> dict[str, dict[str, An
     return named
 
 
-def differences(settings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def differences(settings: Iterable[Mapping[str, Any]]) -> list[dict[str, Json]]:
     """Each setting, flat, without the hparams that all share. A lone setting stays whole."""
     flat = [hparams.flat(hparams.plain(setting)) for setting in settings]
     names = {name for setting in flat for name in setting}
@@ -55,7 +60,7 @@ def differences(settings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [{name: value for name, value in setting.items() if name in varying} for setting in flat]
 
 
-def _name(run: dict[str, Any]) -> str:
+def _name(run: Setting) -> str:
     """Depends on the run's hparams alone, so that a grid can grow or be reordered."""
     flat = hparams.flat(hparams.plain(run))
     identity = json.dumps(flat, sort_keys=True)

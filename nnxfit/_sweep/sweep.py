@@ -1,23 +1,24 @@
 """Doing each run of a sweep exactly once."""
 
-import json
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nnxfit._base import checks, cluster, files, text
-from nnxfit._base.files import PathLike, local_path
+from nnxfit._base.files import DamagedError, PathLike, local_path
+from nnxfit._base.types import Data
 from nnxfit._checkpoint import format, runs
 from nnxfit._fit.fit import fit
 from nnxfit._fit.load_run import load_run
 from nnxfit._loop.run import Run
-from nnxfit._sweep.settings import differences, expand
+from nnxfit._sweep.settings import Setting, differences, expand
 from nnxfit._sweep.table import Sweep, describe, outcome
 from nnxfit.data._batches import is_whole_set
 
-Build = Callable[[dict[str, Any]], Any]
+Build = Callable[[Setting], object]
 
 _ENDED = ("finished", "stopped", "diverged")
 _SET_BY_THE_SWEEP = ("model", "log_name", "hparams", "seed", "resume")
@@ -28,8 +29,8 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 def sweep(
     build: Build,
     settings: Mapping[str, Any] | Iterable[Mapping[str, Any]],
-    train_ds: Any = None,
-    test_ds: Any = None,
+    train_ds: Data = None,
+    test_ds: Data = None,
     *,
     seeds: Iterable[int] | None = None,
     name: str = "sweep",
@@ -67,14 +68,18 @@ def sweep(
 
     labels = dict(zip(planned, map(describe, differences(planned.values())), strict=True))
     ended: dict[str, Run] = {}
+    listed = {runs.log_name_of(folder.name): folder for folder in reversed(runs.newest_first(root))}
     while True:
         for log_name in [each for each in planned if each not in ended]:
             if (claim := runs.try_lock(root / f".{log_name}.lock")) is None:
                 continue
             try:
-                earlier = _newest(root, log_name)
-                reused = earlier if earlier and earlier.status in _ENDED else None
-                ended[log_name] = reused or _train(build, planned[log_name], log_name, shared, earlier)
+                folder = listed.get(log_name)
+                if not (reused := _ended(folder)):
+                    # Another process may have started this run since the root was listed.
+                    folder = next(iter(runs.newest_first(root, log_name)), None)
+                    reused = _ended(folder, warn=True)
+                ended[log_name] = reused or _train(build, planned[log_name], log_name, shared, folder)
             finally:
                 claim.release()
             if progress:
@@ -85,7 +90,7 @@ def sweep(
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def fit_arguments_from(built: Any) -> dict[str, Any]:
+def fit_arguments_from(built: object) -> dict[str, Any]:
     if isinstance(built, tuple) and len(built) == 2:
         return {"model": built[0], "optimizer": built[1]}
     if isinstance(built, dict) and "model" in built:
@@ -95,21 +100,27 @@ def fit_arguments_from(built: Any) -> dict[str, Any]:
     )
 
 
-def _train(build: Build, hparams: dict[str, Any], log_name: str, shared: dict[str, Any], earlier: Run | None) -> Run:
-    resume = bool(earlier and earlier.ckpt_dir and runs.checkpoints(earlier.ckpt_dir, "resume", "step"))
+def _train(build: Build, hparams: Setting, log_name: str, shared: dict[str, Any], earlier: Path | None) -> Run:
+    resume = bool(earlier and runs.checkpoints(earlier, "resume", "step"))
     arguments = shared | fit_arguments_from(build(dict(hparams)))
     arguments.update(log_name=log_name, hparams=hparams, seed=hparams["seed"], resume=resume)
     with suppress(FloatingPointError):  # the run's record says that it diverged
         fit(**arguments)
-    run = _newest(shared["ckpt_dir"], log_name)
-    if run is None or run.status not in _ENDED:
+    run = load_run(runs.newest_first(shared["ckpt_dir"], log_name)[0])
+    if run.status not in _ENDED:
         raise RuntimeError(f"The run {log_name} was cut short. Call the sweep again to go on.")
     return run
 
 
-def _newest(root: Path, log_name: str) -> Run | None:
-    folders = runs.newest_first(root, log_name)
-    return load_run(folders[0]) if folders and (folders[0] / runs.RECORD).is_file() else None
+def _ended(folder: Path | None, *, warn: bool = False) -> Run | None:
+    """The run in `folder`, if it has ended and can be read."""
+    try:
+        if folder and (folder / runs.RECORD).is_file() and (run := load_run(folder)).status in _ENDED:
+            return run
+    except DamagedError as error:
+        if warn:
+            warnings.warn(f"{error} The sweep does this run again, from a resume point if it has one.", stacklevel=3)
+    return None
 
 
 def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
@@ -122,10 +133,10 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
         if is_whole_set(data := fit_arguments[key]):
             fields = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
             ours[key] = str([tuple(field.shape) for field in fields if hasattr(field, "shape")])
-    root.mkdir(parents=True, exist_ok=True)
+    files.require_writable(root, "A sweep keeps its locks there, so pass a ckpt_dir that is a writable folder.")
     path = root / "sweep.json"
     if not path.exists() or not runs.newest_first(root):
-        files.write_atomically(path, json.dumps({"format": format.VERSION, "arguments": ours}))
+        files.write_atomically(path, files.format_json({"format": format.VERSION, "arguments": ours}, path.name))
     content = files.read_json(path)
     format.require_version(content, path)
     if content.get("arguments") != ours:

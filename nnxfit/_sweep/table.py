@@ -4,14 +4,17 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnxfit._base import text
 from nnxfit._base.figures import figure, literal
 from nnxfit._base.files import PathLike
 from nnxfit._loop.run import Run
 from nnxfit._report import hparams
-from nnxfit._sweep.settings import differences
+from nnxfit._sweep.settings import Setting, differences
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Where nothing is scored, runs are ranked by how they ended.
 _FALLBACK_METRIC = "train/loss"
@@ -23,7 +26,7 @@ def _score(run: Run) -> tuple[str, float]:
     return _FALLBACK_METRIC, run.metrics.get(_FALLBACK_METRIC, math.nan)
 
 
-def describe(setting: dict[str, Any]) -> str:
+def describe(setting: Setting) -> str:
     return ", ".join(f"{name}={value}" for name, value in setting.items())
 
 
@@ -45,7 +48,7 @@ class Sweep:
         best: the kept model of the best setting's best run, as `Run.best`; `best.path` is its checkpoint.
     """
 
-    def __init__(self, planned: list[tuple[dict[str, Any], Run | None]]) -> None:
+    def __init__(self, planned: list[tuple[Setting, Run | None]]) -> None:
         self.runs = [(settings, run) for settings, run in planned if run is not None]
         sound = [run for _, run in self.runs if run.status != "diverged"]
         metrics = {_score(run)[0] for run in sound} or {_FALLBACK_METRIC}
@@ -54,7 +57,7 @@ class Sweep:
         (self.metric,) = metrics
         sign = -1 if any(run.best and run.best.metric and run.best.mode == "max" for run in sound) else 1
 
-        groups: dict[str, list[tuple[dict[str, Any], Run | None]]] = defaultdict(list)
+        groups: dict[str, list[tuple[Setting, Run | None]]] = defaultdict(list)
         for settings, run in planned:
             setting = {key: value for key, value in settings.items() if key != "seed"}
             groups[json.dumps(hparams.flat(hparams.plain(setting)), sort_keys=True)].append((setting, run))
@@ -95,7 +98,7 @@ class Sweep:
         ]
         return text.table(["rank", *columns, self.metric, "std", "seeds", *extras], lines)
 
-    def plot(self, path: PathLike | None = None) -> Any:
+    def plot(self, path: PathLike | None = None) -> "Figure":
         """Draws each setting's runs and mean, saves them to `path` if given, and returns the figure."""
         settings = differences(row["hparams"] for row in self.rows)
         with figure(path, size=(6.5, 1.2 + 0.3 * len(self.rows))) as drawn:

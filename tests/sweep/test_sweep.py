@@ -1,9 +1,12 @@
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -11,6 +14,7 @@ from helpers import Net, assert_same, blobs, compilations, environment, python, 
 
 import nnxfit
 from nnxfit import Best, Callback, Checkpoint, Period, load_ckpt, sweep
+from nnxfit._sweep.settings import expand
 
 DATA, TEST = blobs(48), blobs(32, seed=1)
 ARGUMENTS = {"num_epochs": 4, "batch_size": 16, "best": Best("loss")}
@@ -74,6 +78,42 @@ def test_a_second_call_does_only_what_is_new_and_a_diverged_run_is_recorded():
         run_sweep(num_epochs=5)
     with pytest.raises(ValueError, match="another name"):
         sweep(lambda hparams: build(hparams), {"lr": [0.01]}, DATA, TEST, **ARGUMENTS)
+
+
+def test_a_run_with_a_damaged_record_is_done_again_once():
+    first = run_sweep([0.01])
+    (first.runs[0][1].ckpt_dir / "run.json").write_text('{"format": 1, "log_na')
+    with pytest.warns(UserWarning, match=r"run\.json is truncated.*does this run again"):
+        assert run_sweep([0.01]).rows == first.rows
+    assert run_sweep([0.01]).rows == first.rows and len(built()) == 3
+
+
+def test_a_finished_sweep_takes_file_operations_in_proportion_to_its_runs():
+    def call(count):
+        return sweep(build, {"lr": 0.01}, DATA, TEST, seeds=range(count), log_dir=None, progress=False, **ARGUMENTS)
+
+    def count_operation(frame, event, function):
+        operations[-1] += event == "c_call" and function.__module__ in ("posix", "io", "_io")
+
+    run, operations = call(1).runs[0][1].ckpt_dir, []
+    for count in (10, 40):
+        for name in expand({"lr": 0.01}, range(count)):
+            if not list(run.parent.glob(f"{name}_*")):
+                shutil.copytree(run, run.with_name(f"{name}_20260101-120000"))
+        operations.append(0)
+        sys.setprofile(count_operation)
+        try:
+            table = call(count)
+        finally:
+            sys.setprofile(None)
+        assert len(table.runs) == count and len(built()) == 1
+    assert 2 * operations[0] < operations[1] <= 4 * operations[0]
+
+
+def test_a_random_key_may_be_a_setting():
+    key = jax.random.key(7)
+    ((_, run),) = sweep(build, {"lr": 0.01, "key": key}, DATA, TEST, progress=False, **ARGUMENTS).runs
+    assert json.loads((run.log_dir / "hparams.json").read_text())["key"] == jax.random.key_data(key).tolist()
 
 
 def test_a_sweep_killed_midway_gives_the_table_of_an_unbroken_one():
