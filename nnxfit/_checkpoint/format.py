@@ -68,9 +68,9 @@ def write(
         (draft / MANIFEST).write_text(files.format_json({"checksum": _json_checksum(manifest), **manifest}, MANIFEST))
 
         draft = draft.rename(workspace / folder.name)  # so that the check meets every character of the final path
-        types = Checkpoint(draft).types
-        if stored and storage.Reader(draft, escaped=True).types != {path: types[path] for path in stored}:
-            raise ValueError(f"Cannot save {folder}: orbax does not read back the arrays that it was given.")
+        Checkpoint(draft)
+        if stored:
+            storage.require_readable(draft, stored)
         for path in [*draft.rglob("*"), draft]:
             files.sync(path)
         recover(folder)

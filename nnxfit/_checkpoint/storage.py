@@ -42,26 +42,35 @@ def write_arrays(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
     """Writes straight from the arrays' memory, so they must not change until this returns."""
     from etils import epath
 
-    tree: PyTree = {}
-    for path, array in arrays.items():
-        *parents, name = (key.translate(_ESCAPES) for key in path)
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = array
     folder.mkdir()
-    if not tree:
+    if not arrays:
         return
     # orbax finishes its OCDBT format by globbing. Under a path with "[" it finds nothing, reports success, and
     # leaves a checkpoint that cannot be read. Its format of one folder an array has no such step.
     use_ocdbt = "[" not in str(folder)
     handler = _handler(use_ocdbt)
-    handler.save(epath.Path(folder), tree)
+    handler.save(epath.Path(folder), _nested(arrays))
     if use_ocdbt:
         handler.finalize(epath.Path(folder))
     # orbax's readers expect these two: in a bucket they need the first, and they warn without the second.
     (folder / "commit_success.txt").touch()
     (folder / "_CHECKPOINT_METADATA").write_text("{}")
+
+
+def require_readable(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
+    """Has orbax open what `write_arrays` wrote: every array, or in a small save, where that is slow, one."""
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    if sum(array.nbytes for array in arrays.values()) > _MIN_BYTES_PER_READ:
+        sound = Reader(folder, escaped=True).types == {path: (a.shape, a.dtype) for path, a in arrays.items()}
+    else:
+        path = min(arrays, key=lambda path: arrays[path].nbytes)
+        request = ocp.args.PyTreeRestore(_nested({path: arrays[path]}), partial_restore=True)
+        (found,) = jax.tree.leaves(_handler().restore(epath.Path(folder), args=request))
+        sound = found is not arrays[path] and found.tobytes() == arrays[path].tobytes()
+    if not sound:
+        raise ValueError(f"orbax does not read back the arrays that it wrote to {folder}.")
 
 
 class Reader:
@@ -118,6 +127,17 @@ class Reader:
 
     def _damaged(self, error: Exception) -> DamagedError:
         return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")
+
+
+def _nested(arrays: dict[graph.Path, np.ndarray]) -> PyTree:
+    tree: PyTree = {}
+    for path, array in arrays.items():
+        *parents, name = (key.translate(_ESCAPES) for key in path)
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = array
+    return tree
 
 
 def _handler(use_ocdbt: bool = True) -> "PyTreeCheckpointHandler":

@@ -15,7 +15,7 @@ from helpers import Net, assert_same
 
 from nnxfit import load_ckpt, save_ckpt
 from nnxfit._base import files
-from nnxfit._checkpoint import format, runs
+from nnxfit._checkpoint import format, runs, storage
 from nnxfit._checkpoint.find import find
 
 ABOUT = {"kind": "model", "step": 1}
@@ -143,6 +143,15 @@ def test_what_a_reader_would_refuse_is_not_saved(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="backslash"):
         write(tmp_path / "a\\b")
     assert read(folder) == 1 and os.listdir() == ["one"]
+
+
+@pytest.mark.parametrize("size", [3, 2**22])
+def test_the_check_of_a_save_notices_an_index_that_orbax_did_not_finish(tmp_path, size):
+    storage.write_arrays(folder := tmp_path / "one", arrays := {("w",): np.ones(size)})
+    storage.require_readable(folder, arrays)
+    (folder / "manifest.ocdbt").unlink()
+    with pytest.raises((ValueError, FileNotFoundError)):
+        storage.require_readable(folder, arrays)
 
 
 def test_no_flipped_bit_changes_what_a_manifest_says(tmp_path):
