@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import Any
 
 import jax
 from flax import nnx
@@ -10,12 +9,13 @@ from flax import nnx
 from nnxfit._base import checks, devices, files
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.graph import eval_graph, require_concrete
+from nnxfit._base.types import PyTree
 from nnxfit._steps.fields import CallReader
 from nnxfit.data._convert import to_numpy
 from nnxfit.data._fields import common_length
 
 
-def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequence[str] | None = None) -> None:
+def export(model: nnx.Module, path: PathLike, example: PyTree, *, platforms: Sequence[str] | None = None) -> None:
     """Writes the model in eval mode, weights included, for any batch size. Needs the extra `export`.
 
     A process with JAX alone runs it as `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
@@ -37,7 +37,7 @@ def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequen
     require_concrete(graph)
     weights = devices.to_host(graph.arrays)
 
-    def forward(inputs: Any) -> Any:
+    def forward(inputs: PyTree) -> PyTree:
         model = graph.merge(list(map(jax.numpy.asarray, weights)))
         return reader.call(model, reader.on_device(inputs).inputs, jax.random.key(0), training=False)
 
@@ -55,10 +55,10 @@ def export(model: nnx.Module, path: PathLike, example: Any, *, platforms: Sequen
     files.write_atomically(target, bytes(exported.serialize()))
 
 
-def _example_by_example(forward: Callable[[Any], Any], inputs: Any) -> Callable[[Any], Any]:
+def _example_by_example(forward: Callable[[PyTree], PyTree], inputs: PyTree) -> Callable[[PyTree], PyTree]:
     """`forward` on batches of one, vectorised. That is the same function if examples do not interact."""
 
-    def one(example: Any) -> Any:
+    def one(example: PyTree) -> PyTree:
         return jax.tree.map(lambda y: y[0], forward(jax.tree.map(lambda x: x[None], example)))
 
     def close(a: jax.Array, b: jax.Array) -> bool:

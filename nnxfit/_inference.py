@@ -1,7 +1,6 @@
 """Using a model: scores and predictions, on the same engine and devices as training."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from flax import nnx
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._base.types import Data, PyTree
 from nnxfit._engine.fast_runner import FastRunner, why_not_fast
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.predictor import outputs
@@ -22,12 +22,12 @@ from nnxfit.data._open import open_source
 
 def evaluate(
     model: nnx.Module,
-    data: Any,
-    eval_step: Callable[..., Any] | None = None,
+    data: Data,
+    eval_step: Callable[..., PyTree] | None = None,
     *,
     batch_size: int | None = None,
     max_batches: int | None = None,
-    loss_fn: Callable[..., Any] | None = None,
+    loss_fn: Callable[..., PyTree] | None = None,
 ) -> dict[str, float]:
     """Whole-set metrics of the model in eval mode. The model is not changed.
 
@@ -56,7 +56,7 @@ def evaluate(
     return scorer(graph, state, Moment())
 
 
-def predict(model: nnx.Module, inputs: Any, *, batch_size: int | None = None) -> Any:
+def predict(model: nnx.Module, inputs: Data, *, batch_size: int | None = None) -> PyTree:
     """The outputs of the model in eval mode, as NumPy arrays in the order of the inputs.
 
     Args:
@@ -72,7 +72,7 @@ def predict(model: nnx.Module, inputs: Any, *, batch_size: int | None = None) ->
     return _joined(list(outputs(graph, state, reader.call, source, layout)))
 
 
-def _joined(batches: list[Any]) -> Any:
+def _joined(batches: list[PyTree]) -> PyTree:
     rows = dict.fromkeys(str(jax.tree.map(lambda output: output.shape[1:], batch)) for batch in batches)
     if len(rows) > 1:
         raise ValueError(

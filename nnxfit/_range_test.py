@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import optax
@@ -13,10 +13,14 @@ from nnxfit._base import checks
 from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import without_sown
+from nnxfit._base.types import Data, PyTree
 from nnxfit._callbacks.user import Callback
 from nnxfit._fit.fit import fit
 from nnxfit._loop.period import Period
 from nnxfit._loop.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SMOOTHING = 0.9
 _MIN_STEPS = 10
@@ -30,7 +34,7 @@ class RangeTest:
     rates: np.ndarray = field(repr=False)
     losses: np.ndarray = field(repr=False)
 
-    def plot(self, path: PathLike | None = None) -> Any:
+    def plot(self, path: PathLike | None = None) -> "Figure":
         """Draws the curve, saves it to `path` if given, and returns the figure. Needs the extra `plot`."""
         with figure(path, size=(5.5, 3.5)) as drawn:
             (axes,) = drawn.axes
@@ -48,15 +52,15 @@ class RangeTest:
 
 def find_lr(
     model: nnx.Module,
-    train_ds: Any,
+    train_ds: Data,
     make_tx: Callable[[optax.Schedule], optax.GradientTransformation] = optax.adam,
     *,
     low: float = 1e-6,
     high: float = 10.0,
     steps: int = 200,
-    wrt: Any = nnx.Param,
-    loss_fn: Callable[..., Any] | None = None,
-    train_step: Callable[..., Any] | None = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    loss_fn: Callable[..., PyTree] | None = None,
+    train_step: Callable[..., PyTree] | None = None,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> RangeTest:

@@ -7,7 +7,6 @@ for each evaluation or history row, so they do not depend on the batch size.
 from collections.abc import Callable
 from functools import reduce
 from operator import add
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._base.types import PyTree
+from nnxfit._base.types import Metric, PyTree
 from nnxfit._steps import classes
 from nnxfit._steps.readings import Sum, Tally, widen
 
@@ -35,7 +34,7 @@ def l1(outputs: PyTree, targets: PyTree) -> jax.Array:
     return reduce(add, (jnp.abs(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
 
 
-def summed(finish: Callable[..., Any], *values: Any) -> Any:
+def summed(finish: Callable[..., Metric], *values: jax.typing.ArrayLike) -> Sum:
     """The metric `finish(*sums)`, where each of `values` is summed over all batches.
 
     `finish` gets float64 NumPy arrays, and returns a number, an array or a dict of them. The root mean
@@ -47,7 +46,7 @@ def summed(finish: Callable[..., Any], *values: Any) -> Any:
     return Sum(tuple(map(widen, values)), finish)
 
 
-def tally(metric: nnx.Metric, **inputs: Any) -> Any:
+def tally(metric: nnx.Metric, **inputs: PyTree) -> Tally:
     """The value of an `nnx.metrics` object that is reset, and then updated with each batch's `inputs`.
 
     A copy is used, so one object can serve in training and in several evaluations at once.
@@ -57,13 +56,13 @@ def tally(metric: nnx.Metric, **inputs: Any) -> Any:
     return Tally(jax.tree.map(jnp.asarray, inputs), metric)
 
 
-def psnr(outputs: jax.Array, targets: jax.Array, peak: float = 1.0) -> Any:
+def psnr(outputs: jax.Array, targets: jax.Array, peak: float = 1.0) -> Sum:
     """The peak signal-to-noise ratio in dB, from the whole set's mean squared error."""
     errors = _errors(outputs, targets)
     return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, _squared(errors).sum())
 
 
-def snr(outputs: jax.Array, targets: jax.Array) -> Any:
+def snr(outputs: jax.Array, targets: jax.Array) -> Sum:
     """The signal-to-noise ratio in dB: the whole set's variance over its mean squared error."""
     signal = widen(targets)
     total, noise = signal.sum(), _squared(_errors(outputs, targets)).sum()
@@ -71,7 +70,7 @@ def snr(outputs: jax.Array, targets: jax.Array) -> Any:
     return summed(lambda n, real, imag, squares, noise: _decibels(squares - (real**2 + imag**2) / n, noise), *sums)
 
 
-def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Any:
+def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Sum:
     """Counts, with a row for each true class and a column for each predicted one.
 
     Labels that are no class, or that the job's loss leaves out, do not count. Where examples have several tags,
@@ -83,7 +82,7 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Any:
     return _for_classes_or_tags(logits, labels, counts, _whole_if_unweighted, _whole_if_unweighted)
 
 
-def macro_f1(logits: jax.Array, labels: jax.Array) -> Any:
+def macro_f1(logits: jax.Array, labels: jax.Array) -> Sum:
     """The mean F1 score of the classes, or of the tags, that occur among the labels or the predictions.
 
     Labels that are no class, or that the job's loss leaves out, do not count.

@@ -2,12 +2,11 @@
 
 import math
 import numbers
-from typing import Any
 
 from flax import nnx
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
+def whole(name: str, value: float, minimum: int = 1) -> int:
     """`value` as an int. A float that is whole, such as 1e6, is accepted."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not math.isfinite(value) or value != int(value) or value < minimum:
@@ -15,30 +14,30 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: float) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive number, got {brief(value)}.")
     return float(value)
 
 
-def decay(name: str, value: Any) -> float:
+def decay(name: str, value: float) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, such as 0.99, got {brief(value)}.")
     return float(value)
 
 
-def seed(value: Any) -> int:
+def seed(value: int) -> int:
     if whole("seed", value, 0) >= 2**32:
         raise ValueError(f"seed must be below 2**32, got {value}.")
     return int(value)
 
 
-def function(name: str, value: Any, form: str) -> None:
+def function(name: str, value: object, form: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function {form}, got {brief(value)}.")
 
 
-def model(value: Any, call: str) -> None:
+def model(value: object, call: str) -> None:
     if not isinstance(value, nnx.Module):
         raise TypeError(
             f"model must be an instance of nnx.Module, got {brief(value)}. The order is {call}. "
@@ -46,7 +45,7 @@ def model(value: Any, call: str) -> None:
         )
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A value as an error shows it: itself if it is small, else its type."""
     if value is None or isinstance(value, numbers.Number | str):
         return repr(value)[:120]

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from nnxfit._base.types import Json
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Json) -> list[Json]:
     """Every process's JSON value, by process index. All processes call this at the same point."""
     if not several():
         return [value]
@@ -43,7 +45,7 @@ def gather(value: Any) -> list[Any]:
         width = 1 << max(ends).bit_length()
 
 
-def together(work: Callable[[], Any]) -> list[Any]:
+def together(work: Callable[[], Json]) -> list[Json]:
     """Runs `work` on every process and gathers the results. If it raises on one, it raises on all."""
     try:
         value = work()
@@ -69,7 +71,7 @@ def on_leader(work: Callable[[], T]) -> T:
     return together(work if leads() else lambda: None)[0]
 
 
-def require_equal(settings: dict[str, Any]) -> None:
+def require_equal(settings: dict[str, Json]) -> None:
     first, *others = gather(settings)
     for index, other in enumerate(others, start=1):
         for name in first | other:

@@ -1,13 +1,13 @@
 """Moving arrays between the host, devices and meshes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnxfit._base.graph import is_key
+from nnxfit._base.types import Leaf
 
 DATA_AXIS = "data"
 
@@ -23,14 +23,14 @@ def all_devices_mesh() -> Mesh:
     return Mesh(np.array(devices), (DATA_AXIS,), axis_types=(AxisType.Auto,))
 
 
-def mesh_of(array: Any) -> Mesh | None:
+def mesh_of(array: Leaf) -> Mesh | None:
     sharding = getattr(array, "sharding", None)
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         return sharding.mesh
     return None
 
 
-def spec_of(array: Any) -> PartitionSpec | None:
+def spec_of(array: Leaf) -> PartitionSpec | None:
     """How an array is split over a mesh, or None if it is whole on each of its devices."""
     sharding = getattr(array, "sharding", None)
     if isinstance(sharding, NamedSharding) and any(sharding.spec):
@@ -38,7 +38,7 @@ def spec_of(array: Any) -> PartitionSpec | None:
     return None
 
 
-def place(arrays: Sequence[Any], shardings: Sequence[Sharding], *, copy: bool = False) -> list[jax.Array]:
+def place(arrays: Sequence[Leaf], shardings: Sequence[Sharding], *, copy: bool = False) -> list[jax.Array]:
     """The arrays with the given shardings and no weak types. With `copy`, they share no buffer."""
     if any(map(is_key, arrays)):  # NumPy cannot hold a typed key, so its integers are placed
         placed = place([jax.random.key_data(a) if is_key(a) else a for a in arrays], shardings, copy=copy)
@@ -55,7 +55,7 @@ def place(arrays: Sequence[Any], shardings: Sequence[Sharding], *, copy: bool = 
     return [_place_globally(a, s, copy) for a, s in zip(arrays, shardings, strict=True)]
 
 
-def to_host(arrays: Sequence[Any]) -> list[np.ndarray]:
+def to_host(arrays: Sequence[Leaf]) -> list[np.ndarray]:
     """NumPy copies. Where an array is split between processes, all of them must call this."""
     for array in arrays:
         if isinstance(array, jax.Array) and array.is_fully_addressable:
@@ -70,7 +70,7 @@ def from_host(arrays: Sequence[np.ndarray]) -> list[jax.Array]:
         return jax.device_put(list(arrays))
 
 
-def _whole(array: Any) -> Any:
+def _whole(array: Leaf) -> Leaf:
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
     if not array.is_fully_replicated:
@@ -79,7 +79,7 @@ def _whole(array: Any) -> Any:
     return array.addressable_data(0)
 
 
-def _place_globally(array: Any, sharding: Sharding, copy: bool) -> jax.Array:
+def _place_globally(array: Leaf, sharding: Sharding, copy: bool) -> jax.Array:
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return jax.device_put(array, sharding, may_alias=False if copy else None)
     host = np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nnxfit._base.files import PathLike
 from nnxfit._base.text import printable
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @contextmanager
-def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (4.2, 3.2)) -> Iterator[Any]:
+def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (4.2, 3.2)) -> Iterator["Figure"]:
     """Gives a figure with `panels` axes to draw on, and saves it to `path` if there is one."""
     try:
         from matplotlib import pyplot
@@ -27,6 +30,6 @@ def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (
         pyplot.close(drawn)
 
 
-def literal(text: Any) -> str:
+def literal(text: object) -> str:
     """Keeps matplotlib from reading a user's text as mathematics, or drawing its control characters."""
     return printable(text).replace("$", r"\$")

@@ -3,40 +3,40 @@
 import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import jax
 from flax import nnx
+from jax.extend.core import ClosedJaxpr
 
 from nnxfit._base.modes import FLAGS, set_mode
 from nnxfit._base.text import some
+from nnxfit._base.types import Leaf, Node, PyTree
 
 KeyPath = tuple[str, ...]
-Path = KeyPath
-Arrays = list[Any]
+Arrays = list[Leaf]
 
 
-def name_of(path: Path) -> str:
+def name_of(path: KeyPath) -> str:
     return "/".join(path)
 
 
-def path_of(keys: Sequence[Any]) -> Path:
+def path_of(keys: Sequence[object]) -> KeyPath:
     """A pytree path as names, less the `.value` that a Variable adds."""
     boxed = jax.tree_util.GetAttrKey("value")
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != boxed)
 
 
-def by_path(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> dict[Path, Any]:
+def by_path(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) -> dict[KeyPath, Leaf]:
     return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def without_intermediates(node: Any) -> Any:
+def without_intermediates(node: Node) -> Node:
     """A copy that shares the arrays, as a checkpoint holds it."""
     return _without(node, lambda value: isinstance(value, nnx.Intermediate))
 
 
-def without_sown(node: Any) -> Any:
+def without_sown(node: Node) -> Node:
     """A copy that shares the arrays and has nothing sown, which would otherwise grow with every call.
 
     An Intermediate that holds one array stays, since the model may have declared it and assign to it.
@@ -51,7 +51,7 @@ class Graph:
     need no special case for them.
     """
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Node) -> None:
         self._graphdef, self._state = nnx.split(node)
         leaves, self._treedef = jax.tree.flatten_with_path(self._state)
         self._keys = [keys for keys, _ in leaves]
@@ -80,35 +80,35 @@ class Graph:
         vars(graph).update(arrays=types, _state=jax.tree.unflatten(self._treedef, types))
         return graph
 
-    def select(self, only: Any) -> list[int]:
+    def select(self, only: nnx.filterlib.Filter) -> list[int]:
         """The positions of the arrays that an NNX filter picks."""
         picked = by_path(nnx.filter_state(self._state, only))
         return [i for i, path in enumerate(self.paths) if path in picked]
 
-    def variables(self) -> list[tuple[int, Any]]:
+    def variables(self) -> list[tuple[int, nnx.Variable]]:
         """Each Variable that holds one array, with that array's position."""
         position = {path: i for i, path in enumerate(self.paths)}
         named = ((tuple(map(str, path)), value) for path, value in nnx.to_flat_state(self._state))
         return [(position[p], v) for p, v in named if p in position and isinstance(v, nnx.Variable)]
 
-    def merge(self, arrays: Arrays) -> Any:
+    def merge(self, arrays: Arrays) -> Node:
         """New objects that hold `arrays`."""
         return nnx.merge(self._graphdef, self._unflatten(arrays))
 
-    def trace(self, fn: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    def trace(self, fn: Callable[..., PyTree], *args: PyTree) -> tuple[ClosedJaxpr, PyTree]:
         """The jaxpr of `fn(objects, *args)` and the types of the arrays that it returns. Nothing is computed."""
 
-        def traced(arrays: Arrays, *args: Any) -> Any:
+        def traced(arrays: Arrays, *args: PyTree) -> PyTree:
             return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, fn(self.merge(arrays), *args))
 
         with jax.disable_jit(False):
             return jax.make_jaxpr(traced, return_shape=True)(*types_of((self.arrays, *args)))
 
-    def write(self, node: Any, arrays: Arrays) -> None:
+    def write(self, node: Node, arrays: Arrays) -> None:
         """Puts `arrays` into objects of this structure."""
         nnx.update(node, self._unflatten(arrays))
 
-    def read(self, node: Any, before: Arrays) -> Arrays:
+    def read(self, node: Node, before: Arrays) -> Arrays:
         """The arrays of `node` after a step. What the step sowed is left behind."""
         graphdef, state = nnx.split(node)
         if graphdef != self._graphdef and (lost := list(_changes_of_structure(self.merge(before), node))):
@@ -131,22 +131,22 @@ class Graph:
             after[i] = old
         return after
 
-    def changes(self, node: Any, before: Arrays) -> dict[int, Any]:
+    def changes(self, node: Node, before: Arrays) -> dict[int, Leaf]:
         """The arrays that a step has assigned, by position."""
         return {i: jax.numpy.asarray(x) for i, x in enumerate(self.read(node, before)) if x is not before[i]}
 
-    def _unflatten(self, arrays: Arrays) -> Any:
+    def _unflatten(self, arrays: Arrays) -> nnx.State:
         leaves = list(arrays)
         for i, impl in self._key_impls.items():
-            leaves[i] = _apply(lambda data, impl=impl: jax.random.wrap_key_data(data, impl=impl), leaves[i])
+            leaves[i] = _apply(partial(jax.random.wrap_key_data, impl=impl), leaves[i])
         return jax.tree.unflatten(self._treedef, leaves)
 
 
-def types_of(tree: Any) -> Any:
+def types_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(jax.numpy.shape(x), jax.numpy.result_type(x)), tree)
 
 
-def replaced(arrays: Arrays, changes: dict[int, Any]) -> Arrays:
+def replaced(arrays: Arrays, changes: dict[int, Leaf]) -> Arrays:
     return [changes.get(i, array) for i, array in enumerate(arrays)]
 
 
@@ -166,7 +166,7 @@ def require_concrete(graph: Graph) -> None:
             )
 
 
-def _without(node: Any, unwanted: Callable[[object], bool]) -> Any:
+def _without(node: Node, unwanted: Callable[[object], bool]) -> Node:
     node = nnx.clone(node)
     for _, module in nnx.iter_modules(node):
         for name in [name for name, value in vars(module).items() if unwanted(value)]:
@@ -178,7 +178,7 @@ def _is_sown(variable: nnx.Variable) -> bool:
     return isinstance(value := variable.get_value(), tuple) and len(value) > 0
 
 
-def _changes_of_structure(before: Any, after: Any) -> Iterator[str]:
+def _changes_of_structure(before: Node, after: Node) -> Iterator[str]:
     """The attributes that a step has added as Variables, or has changed as plain Python values."""
     earlier = dict(nnx.iter_modules(before))
     for path, module in nnx.iter_modules(after):
@@ -194,21 +194,21 @@ def _changes_of_structure(before: Any, after: Any) -> Iterator[str]:
                 yield f"{type(module).__name__}.{name}"
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Leaf) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: Leaf) -> Leaf:
     return _apply(jax.random.key_data, leaf) if is_key(leaf) else leaf
 
 
-def _apply(fn: Callable[..., Any], leaf: Any) -> Any:
+def _apply(fn: Callable[[Leaf], Leaf], leaf: Leaf) -> Leaf:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.eval_shape(fn, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     return fn(leaf)
 
 
-def _key_impl(key: Any) -> Any:
+def _key_impl(key: Leaf) -> Leaf:
     found = []
     _apply(lambda k: found.append(jax.random.key_impl(k)), key)
     return found[0]

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def printable(text: Any) -> str:
+def printable(text: object) -> str:
     """Escapes control characters, so that a user's names cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
@@ -35,16 +35,12 @@ def some(items: Iterable[str], most: int = 4, separator: str = ", ") -> str:
 
 
 def short_path(path: Path) -> str:
-    return place(path)
-
-
-def place(path: Path) -> str:
     """A path, relative to the working directory where it lies below it."""
     here = Path.cwd()
     return printable(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -11,7 +11,11 @@ PyTree: TypeAlias = Any
 Data: TypeAlias = Any
 # What a data set holds or yields, before it is converted: whole arrays, a batch or an example.
 RawItem: TypeAlias = Any
-Json: TypeAlias = Any
+Json: TypeAlias = Any  # what `json` can write
 Shape: TypeAlias = tuple[int, ...]
 Metric: TypeAlias = Any  # a float, or an array or a list of them
 Optimizers: TypeAlias = nnx.Optimizer | Sequence[nnx.Optimizer] | Mapping[str, nnx.Optimizer]
+# One array of a state: a JAX or NumPy array, a tracer, a Python number, or only a shape and a dtype.
+Leaf: TypeAlias = Any
+# NNX objects, alone or in tuples and dicts. Users reach into their own classes, so no attribute is ruled out.
+Node: TypeAlias = Any

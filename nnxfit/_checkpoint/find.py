@@ -7,9 +7,8 @@ from pathlib import Path
 from nnxfit._base import text
 from nnxfit._base.files import DamagedError
 from nnxfit._checkpoint import format, runs
+from nnxfit._compat import orbax_files
 
-# Any of these shows that orbax wrote the folder, even if the rest of it is lost.
-_ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "orbax.checkpoint", "manifest.ocdbt", "_sharding")
 _ORBAX_STEP = re.compile(r"(?P<prefix>.*_)?(?P<step>\d+)")
 
 
@@ -40,7 +39,7 @@ def passed_over(path: Path) -> list[Path]:
 
 
 def _is_saved(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in (format.MANIFEST, "default/_METADATA", *_ORBAX_FILES))
+    return any(os.path.isfile(folder / name) for name in (format.MANIFEST, *orbax_files.SIGNS))
 
 
 def _orbax_steps(root: Path) -> dict[int, Path]:
@@ -60,7 +59,7 @@ def _in_run(run: Path, which: str | int) -> Path | None:
 
 def _merit(folder: Path) -> tuple[float, int]:
     """Of equal scores the earliest wins. Of models kept without a score, the latest."""
-    checkpoint = format.Checkpoint(folder)
+    checkpoint = format.SavedCheckpoint(folder)
     value, mode = checkpoint.about.get("value"), checkpoint.about.get("mode")
     if value is None:
         return 0, checkpoint.step

@@ -18,6 +18,7 @@ from nnxfit._base.files import DamagedError, Row
 from nnxfit._base.types import Json
 from nnxfit._checkpoint import storage
 from nnxfit._checkpoint.storage import Types
+from nnxfit._compat import orbax_files
 
 VERSION = 1
 MANIFEST = "nnxfit.json"
@@ -25,9 +26,6 @@ HISTORY = "metrics.jsonl"
 KINDS = ("step", "resume", "best")
 
 _SET_ASIDE = re.compile(rf"\.(({'|'.join(KINDS)})-\d+)\.(replaced|removed)")
-_ORBAX_FILE = re.compile(
-    r"_(CHECKPOINT_)?METADATA|commit_success\.txt|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
-)
 
 
 class NewerFormatError(ValueError):
@@ -45,7 +43,7 @@ def require_version(content: dict[str, Json], path: Path) -> None:
 
 
 def write(
-    folder: Path, arrays: dict[graph.Path, np.ndarray], about: dict[str, Json], history: list[Row] | None = None
+    folder: Path, arrays: dict[graph.KeyPath, np.ndarray], about: dict[str, Json], history: list[Row] | None = None
 ) -> None:
     """Writes under a hidden name, checks that it opens, syncs, and renames. An earlier one goes only after that."""
     folder = folder.resolve()
@@ -68,7 +66,7 @@ def write(
         (draft / MANIFEST).write_text(files.format_json({"checksum": _json_checksum(manifest), **manifest}, MANIFEST))
 
         draft = draft.rename(workspace / folder.name)  # so that the check meets every character of the final path
-        Checkpoint(draft)
+        SavedCheckpoint(draft)
         if stored:
             storage.require_readable(draft, stored)
         for path in [*draft.rglob("*"), draft]:
@@ -113,10 +111,10 @@ def tidy(run_folder: Path) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or storage.is_orbax(folder)
+    return (folder / MANIFEST).is_file() or orbax_files.holds_a_tree(folder)
 
 
-class Checkpoint:
+class SavedCheckpoint:
     """A checkpoint of ours, opened for reading."""
 
     def __init__(self, folder: Path) -> None:
@@ -179,9 +177,9 @@ def _aside(folder: Path, why: str) -> Path:
 def _delete(aside: Path, folder: Path) -> None:
     """Moves the user's files from a checkpoint that was set aside back to `folder`, and only then deletes it."""
     try:
-        ours = set(Checkpoint(aside).about["files"])
+        ours = set(SavedCheckpoint(aside).about["files"])
     except (DamagedError, NewerFormatError):  # then only the names that we always use are known to be ours
-        ours = set(filter(_ORBAX_FILE.fullmatch, _files_in(aside))) if is_checkpoint(aside) else set()
+        ours = set(filter(orbax_files.WRITTEN.fullmatch, _files_in(aside))) if is_checkpoint(aside) else set()
         if ours and re.fullmatch(r"(step|resume)-\d+", folder.name):
             ours.add(HISTORY)
     own_files = {aside / name for name in (*ours, MANIFEST)}
@@ -223,6 +221,3 @@ def _checksum(path: Path) -> list[int]:
         while chunk := file.read(2**22):
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
     return [size, crc]
-
-
-SavedCheckpoint = Checkpoint

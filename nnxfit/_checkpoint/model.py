@@ -17,6 +17,7 @@ from nnxfit._base.types import Shape
 from nnxfit._checkpoint import format, runs, storage
 from nnxfit._checkpoint.find import find, passed_over
 from nnxfit._checkpoint.storage import Types
+from nnxfit._compat import orbax_files
 
 M = TypeVar("M", bound=nnx.Module)
 Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
@@ -92,7 +93,7 @@ def load_ckpt(
     left_out = fill(model, folder, only)
     modes.set_mode(model, training=False)
     if folder != path and not (path / runs.RECORD).is_file():
-        _say(f"Loaded {text.place(folder)}")
+        _say(f"Loaded {text.short_path(folder)}")
     if left_out:
         _say(f"Left out of the load: {text.some(left_out, 12)}")
     return model
@@ -115,7 +116,7 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ...) -> l
     exact = {state.paths[i] for i in state.select(nnx.Param)}
     if found := differences(compared, wanted, exact):
         raise ValueError(
-            f"Checkpoint {text.place(folder)} does not fit this model: {text.some(found, separator='; ')}. Build "
+            f"Checkpoint {text.short_path(folder)} does not fit this model: {text.some(found, separator='; ')}. Build "
             "the model as it was saved, or load the rest with a filter, such as only=nnx.Not(nnx.PathContains('head'))."
         )
     for i in set(range(len(state.paths))) - set(picked):
@@ -136,7 +137,7 @@ def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
     return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def differences(there: Types, here: Types, exact: set[graph.Path]) -> list[str]:
+def differences(there: Types, here: Types, exact: set[graph.KeyPath]) -> list[str]:
     """How saved arrays differ from ours. Those not in `exact` may have been widened by training."""
     found = []
     for path in here | there:
@@ -151,21 +152,23 @@ def differences(there: Types, here: Types, exact: set[graph.Path]) -> list[str]:
     return found
 
 
-def _open(folder: Path, state: Graph) -> tuple[format.Checkpoint | storage.Reader, dict[graph.Path, graph.Path]]:
+def _open(
+    folder: Path, state: Graph
+) -> tuple[format.SavedCheckpoint | storage.Reader, dict[graph.KeyPath, graph.KeyPath]]:
     """A reader, and the stored path of each of the saved model's arrays."""
     if (folder / format.MANIFEST).is_file() or (folder.parent / runs.RECORD).is_file():
-        ours = format.Checkpoint(folder)
+        ours = format.SavedCheckpoint(folder)
         if ours.has_optimizer:
             return ours, {path[1:]: path for path in ours.types if path[0] == "model"}
         return ours, {path: path for path in ours.types}
     unboxed = dict(zip(state.boxed_paths, state.paths, strict=True))  # a saved nnx.State has a level "value"
-    plain = storage.Reader(folder) if storage.is_orbax(folder) else _item(folder, {*unboxed, *state.paths})
+    plain = storage.Reader(folder) if orbax_files.holds_a_tree(folder) else _item(folder, {*unboxed, *state.paths})
     return plain, {unboxed.get(path, path): path for path in plain.types}
 
 
-def _item(step: Path, paths: set[graph.Path]) -> storage.Reader:
+def _item(step: Path, paths: set[graph.KeyPath]) -> storage.Reader:
     """The model's tree, among the named items of a step that orbax saved."""
-    items = {item.name: storage.Reader(item) for item in sorted(step.iterdir()) if storage.is_orbax(item)}
+    items = {item.name: storage.Reader(item) for item in sorted(step.iterdir()) if orbax_files.holds_a_tree(item)}
     if not items:
         raise DamagedError(f"Checkpoint {step} is damaged or holds no arrays: orbax's _METADATA is missing.")
     fitting = ["default"] if "default" in items else [n for n, item in items.items() if paths & item.types.keys()]
@@ -198,7 +201,7 @@ def _missing(path: Path, which: str | int) -> str:
     if path.is_file():
         return f"No checkpoint at {path}: it is a file, and a checkpoint is a folder. Pass the checkpoint's folder."
     if not find(path, "last") and (below := passed_over(path)):
-        return f"No checkpoint at {path} itself. Pass one of those below it: {text.some(map(text.place, below))}."
+        return f"No checkpoint at {path} itself. Pass one of those below it: {text.some(map(text.short_path, below))}."
     hint = "which='last' loads the newest that there is" if find(path, "last") else "train with this ckpt_dir first"
     return f"No checkpoint at {path} for which={which!r}: {hint}."
 

@@ -14,21 +14,17 @@ from jax.sharding import Sharding
 from nnxfit._base import graph
 from nnxfit._base.files import DamagedError
 from nnxfit._base.types import PyTree, Shape
+from nnxfit._compat import orbax_files
 
 if TYPE_CHECKING:
     from orbax.checkpoint import PyTreeCheckpointHandler
 
-Types = dict[graph.Path, tuple[Shape, np.dtype]]
-Wanted = Mapping[graph.Path, Sharding | None]
-Arrays = dict[graph.Path, np.ndarray | jax.Array]
+Types = dict[graph.KeyPath, tuple[Shape, np.dtype]]
+Wanted = Mapping[graph.KeyPath, Sharding | None]
+Arrays = dict[graph.KeyPath, np.ndarray | jax.Array]
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "\\": "%5C", ".": "%2E"})  # orbax splits keys at these
 _MIN_BYTES_PER_READ = 16 * 2**20
-
-
-def is_orbax(folder: Path) -> bool:
-    """Whether the folder holds one tree of arrays."""
-    return (folder / "_METADATA").is_file()
 
 
 def check_path(folder: Path) -> None:
@@ -38,7 +34,7 @@ def check_path(folder: Path) -> None:
         )
 
 
-def write_arrays(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
+def write_arrays(folder: Path, arrays: dict[graph.KeyPath, np.ndarray]) -> None:
     """Writes straight from the arrays' memory, so they must not change until this returns."""
     from etils import epath
 
@@ -52,12 +48,10 @@ def write_arrays(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
     handler.save(epath.Path(folder), _nested(arrays))
     if use_ocdbt:
         handler.finalize(epath.Path(folder))
-    # orbax's readers expect these two: in a bucket they need the first, and they warn without the second.
-    (folder / "commit_success.txt").touch()
-    (folder / "_CHECKPOINT_METADATA").write_text("{}")
+    orbax_files.mark_complete(folder)
 
 
-def require_readable(folder: Path, arrays: dict[graph.Path, np.ndarray]) -> None:
+def require_readable(folder: Path, arrays: dict[graph.KeyPath, np.ndarray]) -> None:
     """Has orbax open what `write_arrays` wrote: every array, or in a small save, where that is slow, one."""
     import orbax.checkpoint as ocp
     from etils import epath
@@ -103,7 +97,7 @@ class Reader:
         """orbax buffers the files of all the arrays that it reads at once, so it gets a sixteenth at a time."""
         sizes = {path: math.prod(self.types[path][0]) * self.types[path][1].itemsize for path in wanted}
         limit = max(sum(sizes.values()) // 16, _MIN_BYTES_PER_READ)
-        group: dict[graph.Path, Sharding | None] = {}
+        group: dict[graph.KeyPath, Sharding | None] = {}
         held = 0
         for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest while memory is emptiest
             if group and held + sizes[path] > limit:
@@ -129,7 +123,7 @@ class Reader:
         return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")
 
 
-def _nested(arrays: dict[graph.Path, np.ndarray]) -> PyTree:
+def _nested(arrays: dict[graph.KeyPath, np.ndarray]) -> PyTree:
     tree: PyTree = {}
     for path, array in arrays.items():
         *parents, name = (key.translate(_ESCAPES) for key in path)

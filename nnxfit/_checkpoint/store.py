@@ -46,7 +46,7 @@ class RunStore:
         roots = [root for root in (ckpt_root, log_root) if root]
 
         def create() -> tuple[str, int]:
-            created, new = time.time_ns(), runs.create(record.log_name, roots)
+            created, new = runs.next_created(roots), runs.create(record.log_name, roots)
             if ckpt_root:
                 stack.callback(runs.lock_run(ckpt_root / new).release)
             return new, created

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nnxfit._base.types import Leaf
+
 _PATCH_BYTES = 2**20
 _MAX_KERNEL_POSITIONS = 49
 
 
 def faster_form(
-    name: str, operands: list[Any], params: dict[str, Any], *, one_device: bool
-) -> Callable[..., Any] | None:
+    name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any], *, one_device: bool
+) -> Callable[..., jax.Array] | None:
     """A rule for `jaxprs.rewrite`."""
     if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(operands[0].ndim):
         if one_device and _is_kernel_gradient(operands[0], operands[1], params):
@@ -49,7 +51,7 @@ def _convolve_channels_last(params: dict[str, Any], image: jax.Array, kernel: ja
     return result.transpose(np.argsort((out[0], *out[2:], out[1])))
 
 
-def _result_extent(image: Any, kernel: Any, params: dict[str, Any]) -> list[int]:
+def _result_extent(image: Leaf, kernel: Leaf, params: dict[str, Any]) -> list[int]:
     lhs, rhs, _ = params["dimension_numbers"]
     axes = zip(lhs[2:], rhs[2:], params["padding"], params["rhs_dilation"], params["window_strides"], strict=True)
     return [
@@ -57,7 +59,7 @@ def _result_extent(image: Any, kernel: Any, params: dict[str, Any]) -> list[int]
     ]
 
 
-def _is_kernel_gradient(image: Any, kernel: Any, params: dict[str, Any]) -> bool:
+def _is_kernel_gradient(image: Leaf, kernel: Leaf, params: dict[str, Any]) -> bool:
     """A kernel's gradient is a convolution with a huge window, the cotangent, and a tiny result."""
     window = math.prod(kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
     positions = math.prod(max(extent, 0) for extent in _result_extent(image, kernel, params))
@@ -117,7 +119,7 @@ def _max_pool_gradient(window: tuple[int, ...], cotangent: jax.Array, image: jax
     return jnp.pad(gradient, [(0, full - part) for full, part in zip(image.shape, covered, strict=True)])
 
 
-def _is_plain_sum(image: Any, params: dict[str, Any]) -> bool:
+def _is_plain_sum(image: Leaf, params: dict[str, Any]) -> bool:
     dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
     return image.dtype == jnp.float32 and image.size > 0 and not dilated and not np.any(params["padding"])
 

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from nnxfit._base.types import Leaf, PyTree
+
 Replacement = Callable[..., jax.Array] | None
 Rule = Callable[[str, list[Any], dict[str, Any]], Replacement]
 
@@ -30,7 +32,7 @@ def are_known() -> bool:
     return jax.__version_info__[:3] <= _NEWEST_KNOWN or os.environ.get("NNXFIT_TRUST_JAX") == "1"
 
 
-def call(closed: Any, *arrays: Any) -> list[Any]:
+def call(closed: core.ClosedJaxpr, *arrays: Leaf) -> list[Leaf]:
     return core.jaxpr_as_fun(closed)(*arrays)
 
 
@@ -71,10 +73,10 @@ def _replacement(chain: list[Any], rule: Rule) -> Any:
     return eqn.replace(invars=chain[0].invars, outvars=chain[-1].outvars)
 
 
-def rewritten(fn: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+def rewritten(fn: Callable[..., PyTree], rule: Rule) -> Callable[..., PyTree]:
     """`fn`, a function of pytrees, with `rule` applied to all that it computes."""
 
-    def wrapper(*args: Any) -> Any:
+    def wrapper(*args: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         return jax.tree.unflatten(jax.tree.structure(shapes), call(rewrite(closed, rule), *jax.tree.leaves(args)))
 
@@ -139,12 +141,12 @@ class Lifted(NamedTuple):
     scalars: list[np.ndarray]
 
 
-def lift_constants(closed: Any) -> Lifted:
+def lift_constants(closed: core.ClosedJaxpr) -> Lifted:
     """Makes inputs of the constants, so that programs that differ only in numbers become the same."""
     jaxpr = closed.jaxpr
     inputs: dict[Hashable, tuple[Any, np.ndarray]] = {}
 
-    def lift(eqn: Any, position: int, atom: Any) -> Any:
+    def lift(eqn: core.JaxprEqn, position: int, atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or not _liftable(eqn, atom):
             return atom
         value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
@@ -189,7 +191,7 @@ def fingerprint(program: Any) -> Hashable:
     return (*parts, use(jaxpr.outvars))
 
 
-def _context(eqn: Any) -> Hashable:
+def _context(eqn: core.JaxprEqn) -> Hashable:
     """The settings that an operation was traced under, such as how random numbers are made."""
     names = getattr(eqn.ctx, "__slots__", None) or vars(eqn.ctx)
     return tuple((name, _value_key(getattr(eqn.ctx, name))) for name in names if not name.startswith("_"))
@@ -208,7 +210,7 @@ def _without_division(eqn: Any) -> Any:
     return eqn.replace(primitive=product.primitive, params=product.params, invars=[eqn.invars[0], factor])
 
 
-def _liftable(eqn: Any, literal: Any) -> bool:
+def _liftable(eqn: core.JaxprEqn, literal: Any) -> bool:
     dtype, name = literal.aval.dtype, eqn.primitive.name
     is_float = jax.dtypes.issubdtype(dtype, np.floating)
     if literal.aval.shape or not (is_float or jax.dtypes.issubdtype(dtype, np.integer)):
@@ -250,6 +252,6 @@ def _open(program: Any) -> Any:
     return program if isinstance(program, core.Jaxpr) else program.jaxpr
 
 
-def _programs_in(eqn: Any) -> Iterator[Any]:
+def _programs_in(eqn: core.JaxprEqn) -> Iterator[Any]:
     for value in eqn.params.values():
         yield from filter(_is_program, value if type(value) is tuple else (value,))

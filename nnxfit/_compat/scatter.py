@@ -26,7 +26,9 @@ def without_padding(program: Any, mesh: Mesh | None) -> Any:
         return program
     parts, whole = mesh.shape[DATA_AXIS], NamedSharding(mesh, PartitionSpec())
 
-    def rule(name: str, operands: list[Any], params: dict[str, Any]) -> Callable[..., Any] | None:
+    def rule(
+        name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any]
+    ) -> Callable[..., jax.Array] | None:
         if name not in _SCATTERS or not any(size % parts for size in operands[1].shape[:-1]):
             return None
         return lambda target, *rows: _SCATTERS[name].bind(target, *lax.with_sharding_constraint(rows, whole), **params)

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from nnxfit._base.devices import to_host
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.text import add_uniquely
+from nnxfit._base.types import Leaf, Metric, PyTree
 from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen, without_repeated_loss
 
 
@@ -21,29 +23,29 @@ class Entry(NamedTuple):
     sums: jax.Array
     latest: jax.Array
     finite: jax.Array
-    tally_inputs: list[dict[str, Any]]
+    tally_inputs: list[dict[str, PyTree]]
 
 
 class Totals(NamedTuple):
     # A sum is high + low. The pair keeps about 48 bits, where one float32 stops counting at 2**24.
-    high: Any
-    low: Any
-    latest: Any
-    failed_at: Any  # the first step whose loss was not finite, or 0
+    high: Leaf
+    low: Leaf
+    latest: Leaf
+    failed_at: Leaf  # the first step whose loss was not finite, or 0
     tallies: list[Arrays]
 
 
 class _Counter:
     """The structure and the reset state of an `nnx.Metric`."""
 
-    def __init__(self, metric: Any) -> None:
+    def __init__(self, metric: nnx.Metric) -> None:
         self.graph = Graph(metric)
         # A metric built inside the step holds tracers, of which only the shapes can be kept.
         self.graph.arrays = [
             np.zeros(a.shape, a.dtype) if isinstance(a, jax.core.Tracer) else a for a in self.graph.arrays
         ]
 
-    def apply(self, arrays: Arrays, method: str, **inputs: Any) -> Arrays:
+    def apply(self, arrays: Arrays, method: str, **inputs: PyTree) -> Arrays:
         metric = self.graph.merge(list(map(jnp.asarray, arrays)))
         getattr(metric, method)(**inputs)
         after = self.graph.read(metric, arrays)
@@ -63,7 +65,7 @@ class Accumulator:
         self._latest = [name for name, reading in readings.items() if isinstance(reading, Latest)]
         self._counters = {n: _Counter(r.metric) for n, r in readings.items() if isinstance(r, Tally)}
 
-    def pack(self, readings: dict[str, Any]) -> Entry:
+    def pack(self, readings: dict[str, PyTree]) -> Entry:
         shapes = {name: each for name, (_, each) in self._sums.items()}
         other_shapes = {name: list(map(jnp.shape, r.values)) for name, r in readings.items() if isinstance(r, Sum)}
         if readings.keys() != set(self._names) or shapes != other_shapes:
@@ -95,17 +97,17 @@ class Accumulator:
         tallies = [counter.apply(arrays, "update", **inputs) for counter, arrays, inputs in counting]
         return Totals(high, totals.low + lost, entry.latest, failed_at, tallies)
 
-    def read(self, totals: Totals) -> dict[str, Any]:
+    def read(self, totals: Totals) -> dict[str, Metric]:
         """Every metric, from totals on the host."""
         return without_repeated_loss(self._finish(totals))
 
-    def _finish(self, totals: Totals) -> dict[str, Any]:
+    def _finish(self, totals: Totals) -> dict[str, Metric]:
         with np.errstate(all="ignore"):
             values = {name: finish(*sums) for name, finish, sums in self._unpack(_exact(totals))}
         values |= zip(self._latest, totals.latest, strict=True)
         for (name, counter), arrays in zip(self._counters.items(), totals.tallies, strict=True):
             values[name] = counter.graph.merge(list(map(jnp.asarray, arrays))).compute()
-        flat: dict[str, Any] = {}
+        flat: dict[str, Metric] = {}
         for name, value in _flatten({name: values[name] for name in self._names}, ""):
             add_uniquely(flat, name, value)
         return flat
@@ -122,7 +124,7 @@ class Accumulator:
             means = {name: float(divide(*sums)) for name, finish, sums in self._unpack(change) if finish is divide}
         return without_repeated_loss(means) | dict(zip(self._latest, map(float, totals.latest), strict=True))
 
-    def _unpack(self, vector: np.ndarray) -> Iterator[tuple[str, Any, list[np.ndarray]]]:
+    def _unpack(self, vector: np.ndarray) -> Iterator[tuple[str, Callable[..., Metric], list[np.ndarray]]]:
         at = 0
         for name, (finish, shapes) in self._sums.items():
             sums = []
@@ -137,7 +139,7 @@ def fetch(totals: Totals) -> Totals:
     return jax.tree.unflatten(structure, to_host(leaves))
 
 
-def _vector(values: list[Any]) -> jax.Array:
+def _vector(values: list[Leaf]) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     return jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
 
@@ -146,7 +148,7 @@ def _exact(totals: Totals) -> np.ndarray:
     return totals.high.astype(np.float64) + np.where(np.isfinite(totals.high), totals.low, 0)
 
 
-def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _flatten(value: Metric, name: str) -> Iterator[tuple[str, Metric]]:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

@@ -6,7 +6,6 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 
@@ -14,11 +13,11 @@ from nnxfit._base import cluster
 
 _KEPT_PROGRAMS = 32
 
-_programs: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+_programs: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 _lock = threading.Lock()
 
 
-def compiled(key: Hashable, lower: Callable[[], Any]) -> Future[Any]:
+def compiled(key: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Future[jax.stages.Compiled]:
     """The program of this key. A new one compiles in the background, while Python traces the next."""
     # A program is also compiled under JAX's options of the moment, such as the default precision.
     key = (key, repr(jax.config.values))

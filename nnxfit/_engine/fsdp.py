@@ -1,7 +1,7 @@
 """Fully sharded data parallelism."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from flax import nnx
@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from nnxfit._base import checks, devices
 from nnxfit._base.devices import DATA_AXIS
 from nnxfit._base.graph import Graph, without_intermediates
+from nnxfit._base.types import Leaf
 from nnxfit._engine.layout import Layout
 
 M = TypeVar("M", bound=nnx.Module)
@@ -30,7 +31,7 @@ def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024) -> M:
     layout = Layout(mesh, graph.arrays)
     if layout.mesh is None:
         return model
-    shardings: list[Any] = layout.shardings(graph)
+    shardings: list[Leaf] = layout.shardings(graph)
     for i in graph.select(nnx.Param):
         shape = jax.numpy.shape(graph.arrays[i])
         spec = [*shardings[i].spec, *[None] * (len(shape) - len(shardings[i].spec))]
@@ -39,7 +40,7 @@ def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024) -> M:
             spec[max(free, key=shape.__getitem__)] = DATA_AXIS
             shardings[i] = NamedSharding(layout.mesh, PartitionSpec(*spec))
 
-    def place(array: Any, sharding: NamedSharding) -> Any:
+    def place(array: Leaf, sharding: NamedSharding) -> Leaf:
         if isinstance(array, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
         return devices.place([array], [sharding])[0]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from nnxfit._base import checks, devices
 from nnxfit._base.devices import DATA_AXIS
 from nnxfit._base.graph import Arrays, Graph, name_of
+from nnxfit._base.types import PyTree
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
 
-Check = Callable[[Any], None]
+Check = Callable[[PyTree], None]
 
 
 class Layout:
@@ -43,13 +43,13 @@ class Layout:
         self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
 
     def describe(self) -> str:
-        used: set[Any] = self.everywhere.device_set
+        used: set[jax.Device] = self.everywhere.device_set
         kind = f"{len(used)} x {next(iter(used)).device_kind}"
         axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items()) if self.mesh else ""
         hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return kind + hosts + (f" ({axes})" if axes else "")
 
-    def active(self) -> AbstractContextManager[Any]:
+    def active(self) -> AbstractContextManager[object]:
         return nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
     def shardings(self, graph: Graph, *, trains: bool = False) -> list[Sharding]:
@@ -61,7 +61,7 @@ class Layout:
             return [self.everywhere] * len(graph.arrays)
         specs = [devices.spec_of(array) for array in graph.arrays]
         for i, variable in graph.variables():
-            declared = variable.get_metadata().get("out_sharding")
+            declared = variable.get_metadata().get("out_sharding") or ()
             fits = isinstance(declared, tuple | PartitionSpec) and len(declared) <= np.ndim(graph.arrays[i])
             if specs[i] is None and fits and any(declared) and self._has_axes(declared):
                 specs[i] = PartitionSpec(*declared)
@@ -94,7 +94,7 @@ class Layout:
             return arrays
         return devices.from_host(devices.to_host(arrays))
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, devices.place(leaves, [self.everywhere] * len(leaves)))
 
@@ -109,7 +109,7 @@ class Layout:
             for shape, dtype, batched in zip(spec.shapes, spec.dtypes, spec.batched, strict=True)
         ]
 
-    def unpad(self, fields: Arrays, spec: BatchSpec) -> Any:
+    def unpad(self, fields: Arrays, spec: BatchSpec) -> PyTree:
         """One batch of a block as the user's step gets it: the real rows only, however many they are."""
         if self.mesh is None:
             return jax.tree.unflatten(spec.treedef, fields)
@@ -169,5 +169,5 @@ class Layout:
         shards = max(self.mesh.shape[DATA_AXIS] // len(sizes), 1) if self.mesh else 1
         return -(-max(sizes) // shards) * shards
 
-    def _has_axes(self, spec: Any) -> bool:
+    def _has_axes(self, spec: PartitionSpec | tuple[str | None, ...]) -> bool:
         return self.mesh is not None and set(jax.tree.leaves(tuple(spec))) <= set(self.mesh.axis_names)

@@ -1,14 +1,14 @@
 """A model's outputs over a whole data set."""
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit._compat import jaxprs, scatter
 from nnxfit._engine import cache
 from nnxfit._engine.fast_runner import why_not_fast
@@ -17,11 +17,13 @@ from nnxfit._steps.call import Call
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Cursor, Source
 
+_Forward = Callable[[Arrays, Arrays], tuple[Arrays, PyTree]]
 
-def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Layout) -> Iterator[Any]:
+
+def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Layout) -> Iterator[PyTree]:
     """The model's outputs on the host, batch by batch."""
-    programs: dict[BatchSpec, Any] = {}
-    pending: deque[tuple[Any, BatchSpec]] = deque()
+    programs: dict[BatchSpec, _Forward] = {}
+    pending: deque[tuple[PyTree, BatchSpec]] = deque()
     for number, block in enumerate(source.blocks(Cursor(), lambda spec, most_in_a_row: 1)):
         fields = [*layout.put(block, None), layout.replicate(np.uint32(number))]
         with layout.active():
@@ -34,16 +36,16 @@ def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Lay
     yield from (_own_rows(*each) for each in pending)
 
 
-def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: BatchSpec, layout: Layout) -> Any:
+def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: BatchSpec, layout: Layout) -> _Forward:
     """The last of `fields` is the batch's number, which a model that needs `rngs` gets its keys from."""
 
-    def forward(state: Arrays, fields: Arrays) -> tuple[dict[int, Any], Any]:
+    def forward(state: Arrays, fields: Arrays) -> tuple[dict[int, Leaf], PyTree]:
         model = graph.merge(state)
         batch = layout.unpad([field[0] for field in fields[:-1]], spec)
         result = call(model, batch.inputs, jax.random.fold_in(jax.random.key(0), fields[-1]), training=False)
         return {i: x.astype(state[i].dtype) for i, x in graph.changes(model, state).items()}, result
 
-    run: Any = jax.jit(forward)
+    run: Callable[..., PyTree] = jax.jit(forward)
     if why_not_fast() is None:
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
         closed = scatter.without_padding(closed, layout.mesh)
@@ -52,17 +54,17 @@ def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: Batc
         key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))
         executable = cache.compiled(key, lambda: function.lower(*state, *fields)).result()
 
-        def run(state: Arrays, fields: Arrays) -> Any:
+        def run(state: Arrays, fields: Arrays) -> PyTree:
             return jax.tree.unflatten(jax.tree.structure(shapes), executable(*state, *fields))
 
-    def step(state: Arrays, fields: Arrays) -> tuple[Arrays, Any]:
+    def step(state: Arrays, fields: Arrays) -> tuple[Arrays, PyTree]:
         changes, result = run(state, fields)
         return replaced(state, changes), result
 
     return step
 
 
-def _own_rows(result: Any, spec: BatchSpec) -> Any:
+def _own_rows(result: PyTree, spec: BatchSpec) -> PyTree:
     leaves, structure = jax.tree.flatten(result)
     # Where the inputs have unlike lengths, as a graph's nodes and edges do, only the model knows the examples.
     if not all(spec.batched) and all(leaf.ndim for leaf in leaves):

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from nnxfit._base.graph import Arrays
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit._compat import cpu, jaxprs, scatter
 from nnxfit._engine import cache
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
@@ -16,7 +18,7 @@ from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
 
 # (state, one batch's fields, clock) -> (the arrays that changed, by position; the step's readings)
-FlatStep = Callable[[Arrays, Arrays, Clock], tuple[dict[int, Any], Entry]]
+FlatStep = Callable[[Arrays, Arrays, Clock], tuple[dict[int, Leaf], Entry]]
 
 
 class StepRange(NamedTuple):
@@ -25,11 +27,11 @@ class StepRange(NamedTuple):
     These are inputs and never constants, so no period, epoch or seed causes a compilation.
     """
 
-    bounds: Any  # start, stop, epoch, seed
-    slots: Any  # for each slot: step, the number that its key is drawn from, and the bits of its progress
+    bounds: Leaf  # start, stop, epoch, seed
+    slots: Leaf  # for each slot: step, the number that its key is drawn from, and the bits of its progress
 
     @staticmethod
-    def of(capacity: int, start: int, epoch: int, seed: int, steps: Any, draws: Any, progress: Any) -> "StepRange":
+    def of(capacity: int, start: int, epoch: int, seed: int, steps: Leaf, draws: Leaf, progress: Leaf) -> "StepRange":
         slots = np.zeros((capacity, 3), np.uint32)
         used = slots[start : start + len(draws)]
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
@@ -46,7 +48,7 @@ class Trace:
     """A step as a jaxpr. This is the only time that the user's Python runs."""
 
     def __init__(self, step: FlatStep, state: Arrays, fields: Arrays, layout: Layout) -> None:
-        def one(state: Arrays, fields: Arrays, bounds: jax.Array, slot: jax.Array) -> Any:
+        def one(state: Arrays, fields: Arrays, bounds: jax.Array, slot: jax.Array) -> PyTree:
             return step(state, fields, clock_at(bounds, slot))
 
         counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)]
@@ -85,7 +87,7 @@ class Program:
             (trace.lifted.arrays, [np.stack([scalars[i] for i in group]) for group in groups])
         )
 
-        def everywhere(tree: Any) -> Any:
+        def everywhere(tree: PyTree) -> PyTree:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
 
         totals = everywhere(accumulator.zeros())
@@ -117,12 +119,14 @@ class Program:
         return [state[i] for i in self.changing], [state[i] for i in self._fixed]
 
 
-def _over_block(step: Any, add: Any, groups: list[list[int]], positions: list[int], looped: bool) -> Any:
+def _over_block(
+    step: ClosedJaxpr, add: ClosedJaxpr, groups: list[list[int]], positions: list[int], looped: bool
+) -> Callable[..., PyTree]:
     """The function that gets compiled. It holds jaxprs only, and nothing of the run that traced them."""
 
     def nnxfit_steps(
-        changing: Arrays, totals: Totals, fixed: Arrays, constants: Any, block: Arrays, steps: StepRange
-    ) -> Any:
+        changing: Arrays, totals: Totals, fixed: Arrays, constants: PyTree, block: Arrays, steps: StepRange
+    ) -> PyTree:
         arrays, vectors = constants
         scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
 
@@ -147,7 +151,7 @@ def _slot(array: jax.Array, i: jax.Array) -> jax.Array:
     return array[0] if len(array) == 1 else jax.lax.dynamic_index_in_dim(array, i, keepdims=False)
 
 
-def _typed_like(new: Any, old: jax.Array) -> jax.Array:
+def _typed_like(new: Leaf, old: jax.Array) -> jax.Array:
     kind = jax.typeof(new)
     return new if kind.dtype == old.dtype and not kind.weak_type else jax.lax.convert_element_type(new, old.dtype)
 

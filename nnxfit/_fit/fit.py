@@ -1,14 +1,16 @@
 """The one way in."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Literal
 
+import optax
 from flax import nnx
 from jax.sharding import Mesh
 
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._base.types import Data, Optimizers, PyTree
 from nnxfit._callbacks.best import Best
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._checkpoint.runs import check_name
@@ -20,25 +22,26 @@ from nnxfit._loop.period import Period, as_period
 from nnxfit._loop.run import Run
 from nnxfit._loop.signals import Signals
 from nnxfit._report.hparams import plain
+from nnxfit._steps.gradient import TrainStep
 
 
 def fit(
     model: nnx.Module,
-    train_ds: Any,
-    test_ds: Any = None,
-    optimizer: Any = None,
-    loss_fn: Callable[..., Any] | None = None,
+    train_ds: Data,
+    test_ds: Data = None,
+    optimizer: Optimizers | optax.GradientTransformation | None = None,
+    loss_fn: Callable[..., PyTree] | None = None,
     num_epochs: int = 100,
-    eval_step: Callable[..., Any] | None = None,
+    eval_step: Callable[..., PyTree] | None = None,
     eval_freq: int | Period = 1,
     log_name: str = "default",
-    hparams: Any = None,
+    hparams: object = None,
     *,
     batch_size: int | None = None,
-    train_step: Callable[[Any, Any, Any, Any], Any] | None = None,
+    train_step: TrainStep | None = None,
     until: Period | None = None,
     best: Best | None = None,
-    callbacks: Iterable[Any] = (),
+    callbacks: Iterable[checked.AnyCallback] = (),
     ckpt_dir: PathLike | None = "checkpoints",
     log_dir: PathLike | None = "logs",
     resume: bool = False,

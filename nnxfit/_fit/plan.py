@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
 
 from nnxfit._base.text import counted
-from nnxfit._base.types import Data, Optimizers, PyTree
+from nnxfit._base.types import Data, Node, Optimizers, PyTree
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._engine.layout import Layout
@@ -58,7 +57,7 @@ class Plan:
 def make_plan(
     model: nnx.Module,
     train_ds: Data,
-    optimizer: Any,
+    optimizer: Node,
     settings: Settings,
     *,
     loss_fn: Callable[..., PyTree] | None,

@@ -129,6 +129,7 @@ def _best_models(folder: Path) -> list[list[Json]]:
 def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, after_divergence: bool) -> ResumePoint:
     there, objects = resume_point.identity_of(checkpoint), (plan.model, plan.optimizer)
     graph = Graph(without_sown(objects))
+    shardings, graph = plan.layout.shardings(graph, trains=True), graph.without_arrays()
     other_optimizer = changes_of_optimizer(there, here)
     other_state = resume_point.misfits(checkpoint, graph, "optimizer")
     may_change = after_divergence and bool(other_optimizer)
@@ -139,7 +140,6 @@ def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, af
         state = "Its state does not fit the saved one, and starts over" if other_state else "Its state is kept"
         warn(f"The run had diverged, and goes on from step {checkpoint.step} although {other_optimizer[0]}. {state}.")
 
-    shardings, graph = plan.layout.shardings(graph, trains=True), graph.without_arrays()
     point, saved = resume_point.decode(checkpoint, graph, shardings, with_optimizer=not other_state)
     if not _is_over(point.ended, point.until, point.done, until):
         point = replace(point, ended=None, cursor=_cursor(point.cursor, plan.training.source, there, here))

@@ -2,10 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flax import nnx
 
@@ -17,6 +16,7 @@ from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.early_stop import EarlyStop
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._callbacks.user import Callback, saved_state
+from nnxfit._checkpoint.storage import check_path
 from nnxfit._compat import jaxprs
 from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._loop.period import Period
@@ -49,6 +49,8 @@ class Settings:
     progress: bool
 
     def __post_init__(self) -> None:
+        if self.ckpt_root is not None:
+            check_path(self.ckpt_root)
         if self.ckpt_root is None and (self.resume or any(isinstance(each, Checkpoint) for each in self.callbacks)):
             raise ValueError(f"{'resume=True' if self.resume else 'Checkpoint'} needs a ckpt_dir, got None.")
         if len(set(names := [each.name for each in self.evaluations])) < len(names):
@@ -67,12 +69,18 @@ def why_plain(engine: object) -> str | None:
     return why_not_fast()
 
 
-def is_transformation(value: Any) -> bool:
+def is_transformation(value: object) -> bool:
     return callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))
 
 
 def check_order(
-    model: Any, train_ds: Any, test_ds: Any, optimizer: Any, loss_fn: Any, eval_step: Any, train_step: Any
+    model: object,
+    train_ds: object,
+    test_ds: object,
+    optimizer: object,
+    loss_fn: object,
+    eval_step: object,
+    train_step: object,
 ) -> None:
     checks.model(model, _ORDER)
     for name, data in (("train_ds", train_ds), ("test_ds", test_ds)):
@@ -104,20 +112,20 @@ def check_order(
             checks.function(name, function, form)
 
 
-def period(name: str, value: Any) -> Period:
+def period(name: str, value: object) -> Period:
     if not isinstance(value, Period):
         raise TypeError(f"{name} must be a Period, such as Period(steps=1000), got {checks.brief(value)}.")
     return value
 
 
-def best(value: Any) -> Best:
+def best(value: object) -> Best:
     if value is not None and not isinstance(value, Best):
         raise TypeError(f"best must be a Best, such as Best('loss'), got {checks.brief(value)}.")
     return value or Best()
 
 
-def callbacks(values: Any) -> list[AnyCallback]:
-    values = list(values) if hasattr(values, "__iter__") else [values]
+def callbacks(values: Iterable[AnyCallback] | AnyCallback) -> list[AnyCallback]:
+    values = list(values) if isinstance(values, Iterable) else [values]
     for value in values:
         if not isinstance(value, AnyCallback):
             raise TypeError(

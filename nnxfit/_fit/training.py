@@ -1,5 +1,6 @@
 """Building the parts of a run, each from those before it, and running it."""
 
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
     source, identity = plan.training.source, identity_of(plan, settings)
     with ExitStack() as stack:
         stack.callback(source.close)
+        stack.callback(_free_flax_cycles)
         start = resume.find_start(plan, settings, identity, stack)
         point, status = start.point, start.point.ended or "running"
         engine = _engine(plan, settings, start, watch)
@@ -69,6 +71,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             engine.runner.prepare_short_batch(source)
             evaluator.prepare_short_batches()
 
+        _free_flax_cycles()
         loggers: list[Logger] = []
         cluster.on_leader(lambda: loggers.extend(_loggers(plan, settings, start, criteria, store)))
         Loop(
@@ -79,6 +82,11 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             unfinished=point.unfinished, while_waiting=prepare_short_batches,
         ).run()  # fmt: skip
     return run
+
+
+def _free_flax_cycles() -> None:
+    """Each time Flax flattens a state, it leaves a reference cycle that holds the arrays. Those are young objects."""
+    gc.collect(1)
 
 
 def _engine(plan: Plan, settings: Settings, start: resume.Start, watch: Stopwatch) -> Engine:
@@ -119,7 +127,7 @@ def _loggers(plan: Plan, settings: Settings, start: resume.Start, criteria: Crit
         loggers.append(TensorBoard(store.log_dir, start.hparams, point.history, first_new_step))
     if settings.progress:
         facts = {"devices": plan.layout.describe(), **plan.facts()}
-        facts |= {"engine": f"nnx.jit, since {settings.why_plain}"} if settings.why_plain else {}
+        facts |= {"engine": f"nnx.jit, one step a call, since {settings.why_plain}"} if settings.why_plain else {}
         facts |= {"keeps": kept} if (kept := criteria.best.describe()) else {}
         folders: dict[str, Path | None] = {"checkpoints": store.ckpt_dir, "logs": store.log_dir}
         facts |= {name: text.short_path(folder) for name, folder in folders.items() if folder}

@@ -1,13 +1,16 @@
 """A run's history as a picture."""
 
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nnxfit._base.figures import figure, literal
 from nnxfit._base.files import PathLike, Row
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def draw_curves(history: list[Row], best_step: int | None, path: PathLike | None) -> Any:
+
+def draw_curves(history: list[Row], best_step: int | None, path: PathLike | None) -> "Figure":
     """A panel for each metric, with a curve for each data set that it was measured on."""
     panels: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in history:

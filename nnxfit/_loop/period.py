@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Period:
         return "Period({}={})".format(*parts(self))
 
 
-def as_period(name: str, value: Any) -> Period:
+def as_period(name: str, value: "Period | int") -> Period:
     """A bare number means epochs."""
     if isinstance(value, Period):
         return value
@@ -59,7 +59,7 @@ def as_period(name: str, value: Any) -> Period:
         ) from None
 
 
-def parts(period: Period) -> tuple[str, Any]:
+def parts(period: Period) -> tuple[str, float]:
     return next((unit, amount) for unit, amount in vars(period).items() if amount is not None)
 
 

@@ -95,7 +95,7 @@ def decode(
         done=Progress(**loop["done"]),
         cursor=Cursor(*loop["cursor"])._replace(state=loaders[process]),
         unfinished=loop["unfinished"] and Unfinished(Progress(*loop["unfinished"][0]), loop["unfinished"][1]),
-        totals=_totals({path[1:]: arrays[path] for path in types if path[0] == "totals"}),
+        totals=_totals({path[1:]: np.asarray(arrays[path]) for path in types if path[0] == "totals"}),
         history=checkpoint.history(),
     )
     return point, {i: arrays[path] for path, i in fitting.items()}

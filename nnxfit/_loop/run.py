@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
+import jax
 import numpy as np
 from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, Row
-from nnxfit._base.types import Metric, Optimizers
+from nnxfit._base.types import Metric, Node, Optimizers
 from nnxfit._loop.curves import draw_curves
 from nnxfit._loop.state import BestModel, RunState
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 T = TypeVar("T")
 
@@ -55,12 +59,12 @@ class Run:
     timing = _Shown[dict[str, float]]()
 
     @property
-    def model(self) -> Any:
+    def model(self) -> Node:
         """The user's own model. What a callback changes in it is trained on."""
         return self._state.model
 
     @property
-    def optimizer(self) -> Any:
+    def optimizer(self) -> Node:
         """The optimizer, which a callback may change too."""
         return self._state.optimizer
 
@@ -76,7 +80,7 @@ class Run:
             self._state.wait_for_best()
         return self._state.best
 
-    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+    def log(self, values: Mapping[str, jax.typing.ArrayLike] | None = None, /, **named: jax.typing.ArrayLike) -> None:
         """From a callback, logs scalars and images at the present step.
 
         Scalars go to the history and TensorBoard. Images, shaped (H, W), (H, W, C) or (N, H, W, C), as
@@ -106,7 +110,7 @@ class Run:
         """From a callback, ends the run at the present step, which is scored and saved as any last step is."""
         self._state.stop_requested = True
 
-    def plot(self, path: PathLike | None = None) -> Any:
+    def plot(self, path: PathLike | None = None) -> "Figure":
         """Draws the curves, marks the best step, and returns the matplotlib figure. Needs the extra `plot`.
 
         Args:

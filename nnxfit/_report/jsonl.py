@@ -30,8 +30,11 @@ class JsonFiles:
         if adds_to_last or not self._path.exists():  # the logs may be deleted while a run goes on
             self._write_all()
         else:
-            with self._path.open("a") as file:
-                file.write(files.format_rows([row]))
+            line = files.format_rows([row])
+            if self._path.stat().st_size + len(line) > files.MAX_HISTORY_BYTES:
+                raise ValueError(f"{self._path} would pass its limit of 1 GiB. Log less often, or smaller arrays.")
+            with self._path.open("a", newline="") as file:
+                file.write(line)
 
     def _write_all(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,5 @@
 """A model's parameters, counted and tabulated."""
 
-from typing import Any
-
 import numpy as np
 from flax import nnx
 
@@ -9,11 +7,11 @@ from nnxfit._base import checks, devices, text
 from nnxfit._base.graph import by_path, name_of
 
 
-def count_parameters(model: nnx.Module, only: Any = nnx.Param) -> int:
+def count_parameters(model: nnx.Module, only: nnx.filterlib.Filter = nnx.Param) -> int:
     return sum(int(np.size(array)) for array in by_path(nnx.state(model, only)).values())
 
 
-def parameter_table(model: nnx.Module, only: Any = nnx.Param) -> str:
+def parameter_table(model: nnx.Module, only: nnx.filterlib.Filter = nnx.Param) -> str:
     """A table of the path, shape, count, mean and standard deviation of each array that `only` picks.
 
     >>> layer = nnx.Linear(2, 3, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from flax import nnx
 
 from nnxfit._base.modes import FLAGS
-from nnxfit._base.types import PyTree
+from nnxfit._base.types import Node, PyTree
 
 _MOST_VARIADIC_INPUTS = 16
 # Folded into the clock's key, so that the model's keys differ from all that a step splits off it.
@@ -121,7 +121,7 @@ def _is_sequence(function: object) -> bool:
     return type(function).__call__ is nnx.Sequential.__call__ and bool(function.layers)  # type: ignore[attr-defined]
 
 
-def _supplying(layer: Any, supplied: Mapping[str, object]) -> Callable[..., PyTree]:
+def _supplying(layer: Node, supplied: Mapping[str, object]) -> Callable[..., PyTree]:
     """A Sequential in which each layer gets the flags and the keys that it takes."""
     if _is_sequence(layer):
         return nnx.Sequential(*(_supplying(each, supplied) for each in layer.layers)) if supplied else layer
@@ -139,7 +139,7 @@ def _is_flax(layer: object) -> bool:
     return type(layer).__call__.__module__.startswith("flax.") if isinstance(layer, nnx.Module) else False
 
 
-def _parameters(function: Any) -> dict[str, Parameter]:
+def _parameters(function: Node) -> dict[str, Parameter]:
     if _is_sequence(function):  # its inputs go to its first layer
         parameters = {name: p for name, p in _parameters(function.layers[0]).items() if name not in ("rngs", *FLAGS)}
         for layer in function.layers:

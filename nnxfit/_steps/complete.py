@@ -1,14 +1,13 @@
 """What surrounds any user's step: modes, constraints, the learning rate and averaged weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from flax import nnx
 
 from nnxfit._base.graph import by_path
 from nnxfit._base.modes import set_mode
-from nnxfit._base.types import Optimizers
+from nnxfit._base.types import Node, Optimizers, PyTree
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.classes import Task, applying
 from nnxfit._steps.clock import Clock
@@ -19,7 +18,7 @@ from nnxfit.optim._constraints import constraint_counts, enforce_constraints
 from nnxfit.optim._rates import learning_rates
 
 # All that the engine knows of a step: it may mutate the objects, and it reports readings.
-Step = Callable[[Any, Any, Clock], dict[str, Reading]]
+Step = Callable[[Node, PyTree, Clock], dict[str, Reading]]
 
 
 def named_optimizers(optimizer: Optimizers) -> dict[str, nnx.Optimizer]:
@@ -40,7 +39,7 @@ def rates_of(optimizer: Optimizers) -> dict[str, jax.typing.ArrayLike]:
 
 
 def for_training(train_step: TrainStep, task: Task | None) -> Step:
-    def step(objects: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
+    def step(objects: Node, batch: PyTree, clock: Clock) -> dict[str, Reading]:
         model, optimizer = objects
         optimizers = named_optimizers(optimizer)
         counts = {name: constraint_counts(each) for name, each in optimizers.items()}
@@ -53,10 +52,10 @@ def for_training(train_step: TrainStep, task: Task | None) -> Step:
     return step
 
 
-def for_scoring(score: Callable[[Any, Any, Clock], Any], task: Task | None, bare_name: str = "accuracy") -> Step:
+def for_scoring(score: Callable[[Node, PyTree, Clock], PyTree], task: Task | None, bare_name: str = "accuracy") -> Step:
     """`bare_name` is the name of what `score` returns, if that is not a dict."""
 
-    def step(model: Any, batch: Any, clock: Clock) -> dict[str, Reading]:
+    def step(model: nnx.Module, batch: PyTree, clock: Clock) -> dict[str, Reading]:
         with tracing_a_step(), applying(task):
             readings = as_readings(score(model, batch, clock), count_examples(batch), bare_name)
         if readings:
@@ -66,7 +65,7 @@ def for_scoring(score: Callable[[Any, Any, Clock], Any], task: Task | None, bare
     return step
 
 
-def set_train_mode(model: nnx.Module, wrt: Any) -> None:
+def set_train_mode(model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
     """Train mode, except that a normalisation layer with nothing to train keeps its statistics."""
     set_mode(model, training=True)
     modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
@@ -74,7 +73,7 @@ def set_train_mode(model: nnx.Module, wrt: Any) -> None:
     if not norms:
         return
 
-    def holders(only: Any) -> set[tuple[str, ...]]:
+    def holders(only: nnx.filterlib.Filter) -> set[tuple[str, ...]]:
         return {path[:end] for path in by_path(nnx.state(model, only)) for end in range(len(path))}
 
     with_params, with_trained = holders(nnx.Param), holders(wrt)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.graph import Arrays, Graph, replaced
+from nnxfit._base.types import Leaf, Node, PyTree
 from nnxfit._compat.bfloat16 import with_bfloat16_products
 from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
@@ -18,14 +18,14 @@ from nnxfit.data._fields import count_examples
 from nnxfit.optim._arguments import ascent, update_arguments
 from nnxfit.optim._rules import explaining_injection
 
-Objective = Callable[[Any, Any, Clock], Any]
-TrainStep = Callable[[Any, Any, Any, Clock], Any]
+Objective = Callable[[Node, PyTree, Clock], PyTree]
+TrainStep = Callable[[Node, Node, PyTree, Clock], PyTree]
 
 
 class Differentiable:
     """A model as a pure function of the parameters that an optimizer trains."""
 
-    def __init__(self, model: nnx.Module, optimizer: Any) -> None:
+    def __init__(self, model: nnx.Module, optimizer: object) -> None:
         if not isinstance(optimizer, nnx.Optimizer):
             raise TypeError(
                 f"This step updates one nnx.Optimizer, got {checks.brief(optimizer)}. For several, pass a "
@@ -37,17 +37,17 @@ class Differentiable:
         self.arrays = self._graph.arrays
         self.params = [self.arrays[i] for i in self._trained]
 
-    def run(self, fn: Callable[[Any], Any], params: Arrays, arrays: Arrays) -> tuple[Any, dict[int, Any]]:
+    def run(self, fn: Callable[[nnx.Module], PyTree], params: Arrays, arrays: Arrays) -> tuple[PyTree, dict[int, Leaf]]:
         """What `fn(model)` returns, and the arrays that it changed, by position."""
         arrays = replaced(arrays, dict(zip(self._trained, params, strict=True)))
         model = self._graph.merge(arrays)
         result = fn(model)
         return result, self._graph.changes(model, arrays)
 
-    def as_state(self, params: Arrays) -> Any:
+    def as_state(self, params: Arrays) -> nnx.State:
         return jax.tree.unflatten(self._structure, params)
 
-    def update(self, grads: Arrays, changes: dict[int, Any], **offered: Any) -> None:
+    def update(self, grads: Arrays, changes: dict[int, Leaf], **offered: object) -> None:
         """Applies the gradients. The optimizer gets those of the `offered` arguments that it needs."""
         offered["grad"] = self.as_state(grads)
         arguments = update_arguments(self._optimizer.tx, self.as_state(self.params), offered)
@@ -63,28 +63,28 @@ class GradientStep:
     microbatches: int = 1
     bfloat16: bool = False
 
-    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: PyTree, clock: Clock) -> dict[str, PyTree]:
         pure = Differentiable(model, optimizer)
 
-        def forward(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> tuple[jax.Array, Any]:
+        def forward(params: Arrays, arrays: Arrays, batch: PyTree, clock: Clock) -> tuple[jax.Array, PyTree]:
             result, changes = pure.run(lambda m: self.objective(m, batch, clock), params, arrays)
             loss, metrics = loss_and_metrics(result)
             rows = count_examples(batch)
             report = as_readings(with_loss(loss, metrics), rows, "loss")
             return scalar_loss(loss), (total_and_count(loss, rows)[1], report, changes)
 
-        def whole(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> microbatch.Outcome:
+        def whole(params: Arrays, arrays: Arrays, batch: PyTree, clock: Clock) -> microbatch.Outcome:
             (loss, rest), grads = jax.value_and_grad(forward, has_aux=True)(params, arrays, batch, clock)
             return microbatch.Outcome(loss, ascent(grads), *rest)
 
-        differentiate: Any = whole
+        differentiate: microbatch.Differentiate = whole
         if self.microbatches > 1:
             microbatch.refuse_batch_statistics(model)
             differentiate = microbatch.in_parts(whole, self.microbatches)
         if self.bfloat16:
             differentiate = with_bfloat16_products(differentiate)
 
-        def value_fn(params: Any) -> jax.Array:
+        def value_fn(params: nnx.State) -> jax.Array:
             return forward(jax.tree.leaves(params), pure.arrays, batch, clock)[0]
 
         outcome = differentiate(pure.params, pure.arrays, batch, clock)
@@ -92,7 +92,9 @@ class GradientStep:
         return outcome.report
 
 
-def gradient_step(objective: Objective, *, microbatches: int = 1, compute_dtype: Any = None) -> TrainStep:
+def gradient_step(
+    objective: Objective, *, microbatches: int = 1, compute_dtype: jax.typing.DTypeLike | None = None
+) -> TrainStep:
     """Makes a `train_step` for `fit` that follows the gradient of `objective`.
 
     Args:

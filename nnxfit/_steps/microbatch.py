@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base.graph import Arrays
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit._steps.clock import Clock
-from nnxfit._steps.readings import Tally, widen
+from nnxfit._steps.readings import Reading, Tally, widen
 from nnxfit.data._fields import lengths, spec_of
 
 
@@ -18,11 +19,11 @@ class Outcome(NamedTuple):
     loss: jax.Array
     grads: Arrays
     weight: jax.Array  # what the loss is a mean over: examples, or a Mean's count
-    report: dict[str, Any]
-    changes: dict[int, Any]
+    report: dict[str, Reading]
+    changes: dict[int, Leaf]
 
 
-Differentiate = Callable[[Arrays, Arrays, Any, Clock], Outcome]
+Differentiate = Callable[[Arrays, Arrays, PyTree, Clock], Outcome]
 
 
 def refuse_batch_statistics(model: nnx.Module) -> None:
@@ -38,14 +39,14 @@ def refuse_batch_statistics(model: nnx.Module) -> None:
 def in_parts(differentiate: Differentiate, most_parts: int) -> Differentiate:
     """The same outcome from several passes, whose sizes differ by at most one example."""
 
-    def accumulate(params: Arrays, arrays: Arrays, batch: Any, clock: Clock) -> Outcome:
+    def accumulate(params: Arrays, arrays: Arrays, batch: PyTree, clock: Clock) -> Outcome:
         # The fields to cut are those of the most common length, even where the labels have another.
         spec = spec_of(batch)._replace(size=lengths(batch).most_common(1)[0][0])
         parts = min(most_parts, spec.size)
         leaves = list(zip(jax.tree.leaves(batch), spec.batched, strict=True))
         changed: set[int] = set()
 
-        def add(carry: Any, part: tuple[jax.Array, Arrays]) -> tuple[Any, Any]:
+        def add(carry: PyTree, part: tuple[jax.Array, Arrays]) -> tuple[PyTree, PyTree]:
             sums, arrays = carry
             number, rows = part[0], iter(part[1])
             batch = jax.tree.unflatten(spec.treedef, [next(rows) if batched else leaf for leaf, batched in leaves])
@@ -80,7 +81,7 @@ def _strided(rows: jax.Array, parts: int) -> jax.Array:
     return rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1)
 
 
-def _join(stacks: list[Any]) -> Any:
+def _join(stacks: list[PyTree]) -> PyTree:
     """One reading from readings that each have a leading axis of parts."""
     if isinstance(stacks[0], Tally):
 

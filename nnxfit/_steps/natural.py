@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base import checks
+from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.fields import CallReader
@@ -18,7 +18,7 @@ from nnxfit._steps.readings import as_readings, scalar_loss, widen, with_loss
 from nnxfit._steps.supervised import Supervised
 from nnxfit.data._fields import count_examples
 
-HessianSqrt = Callable[[Any, Any], Any]
+HessianSqrt = Callable[[PyTree, PyTree], PyTree]
 
 
 def _cross_entropy_sqrt(logits: jax.Array, noise: jax.Array) -> jax.Array:
@@ -30,7 +30,7 @@ def _cross_entropy_sqrt(logits: jax.Array, noise: jax.Array) -> jax.Array:
     return (scaled - probs * scaled.sum(-1, keepdims=True)) / (logits.size / logits.shape[-1]) ** 0.5
 
 
-def _squared_error_sqrt(outputs: Any, noise: Any) -> Any:
+def _squared_error_sqrt(outputs: PyTree, noise: PyTree) -> PyTree:
     return jax.tree.map(lambda z: z * (2 / z.size) ** 0.5, noise)
 
 
@@ -43,7 +43,7 @@ class NaturalStep:
     hessian_sqrt: HessianSqrt = _cross_entropy_sqrt
     supervised: Supervised | None = None  # None where the user's own step calls this one
 
-    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: Any, clock: Clock) -> dict[str, Any]:
+    def __call__(self, model: nnx.Module, optimizer: nnx.Optimizer, batch: PyTree, clock: Clock) -> dict[str, PyTree]:
         pure = Differentiable(model, optimizer)
         if "fisher_sample" not in anatomy(optimizer.tx).extra_arguments():
             raise ValueError(
@@ -56,16 +56,16 @@ class NaturalStep:
             reader = CallReader(model)
             supervised, batch = Supervised(reader.call, self.loss_fn), reader.on_device(batch)
 
-        def forward(model: nnx.Module) -> Any:
+        def forward(model: nnx.Module) -> PyTree:
             return supervised.call(model, batch.inputs, clock.key, training=True)
 
         outputs, pull_back, changes = jax.vjp(lambda p: pure.run(forward, p, pure.arrays), pure.params, has_aux=True)
 
-        def loss_of(outputs: Any) -> tuple[jax.Array, dict[str, Any]]:
+        def loss_of(outputs: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
             loss, metrics = supervised.loss(outputs, batch, clock.epoch)
             return scalar_loss(loss), as_readings(with_loss(loss, metrics), count_examples(batch), "loss")
 
-        def fisher_sample() -> Any:
+        def fisher_sample() -> PyTree:
             leaves, structure = jax.tree.flatten(outputs)
             keys = jax.tree.unflatten(structure, list(jax.random.split(clock.key, len(leaves))))
             noise = jax.tree.map(lambda k, x: jax.random.normal(k, x.shape), keys, outputs)
@@ -78,7 +78,7 @@ class NaturalStep:
 
 
 def natural_gradient_step(
-    loss_fn: Callable[..., Any] | None = None, hessian_sqrt: str | HessianSqrt | None = None
+    loss_fn: Callable[..., PyTree] | None = None, hessian_sqrt: str | HessianSqrt | None = None
 ) -> TrainStep:
     """Makes a `train_step` that, from one forward pass, gets the gradient and a sample of the Fisher.
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.text import add_uniquely
+from nnxfit._base.types import Leaf, Metric, PyTree
 
 _STATIC = {"static": True}
 
@@ -27,8 +27,8 @@ class Mean:
     Arrays are summed, so where both are arrays they should have one shape. If they do not, there is a warning.
     """
 
-    total: Any
-    count: Any
+    total: Leaf
+    count: Leaf
 
 
 @jax.tree_util.register_dataclass
@@ -36,8 +36,8 @@ class Mean:
 class Sum:
     """Arrays that are summed over batches, and then go through `finish` on the host, in float64."""
 
-    values: tuple[Any, ...]
-    finish: Callable[..., Any] = dataclasses.field(metadata=_STATIC)
+    values: tuple[Leaf, ...]
+    finish: Callable[..., Metric] = dataclasses.field(metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -45,7 +45,7 @@ class Sum:
 class Tally:
     """A call of `metric.update(**inputs)` that the engine makes on its own copy of the metric."""
 
-    inputs: dict[str, Any]
+    inputs: dict[str, PyTree]
     metric: nnx.Metric = dataclasses.field(metadata=_STATIC)
 
 
@@ -53,13 +53,13 @@ class Tally:
 class Latest:
     """A value of which only the last counts."""
 
-    value: Any
+    value: Leaf
 
 
 Reading = Sum | Tally | Latest
 
 
-def divide(total: Any, count: Any) -> Any:
+def divide(total: Leaf, count: Leaf) -> Metric:
     return total / count if count else np.nan
 
 
@@ -85,18 +85,18 @@ def standing_for(scalar: jax.Array, exact: Mean | Sum) -> jax.Array:
     return scalar
 
 
-def _as_exact(value: Any) -> Any:
+def _as_exact(value: PyTree) -> PyTree:
     return _exact.get({}).get(id(value), (None, value))[1]
 
 
-def total_and_count(value: Any, size: int) -> tuple[jax.Array, jax.Array]:
+def total_and_count(value: PyTree, size: int) -> tuple[jax.Array, jax.Array]:
     """A Mean's two sums, or those of a batch mean over `size` examples. Never below float32."""
     if isinstance(mean := _as_exact(value), Mean):
         return widen(mean.total).sum(), widen(mean.count).sum()
     return widen(value).mean() * size, jnp.asarray(size, jnp.float32)
 
 
-def scalar_loss(loss: Any) -> jax.Array:
+def scalar_loss(loss: Mean | Leaf) -> jax.Array:
     """What the gradient is taken of. A batch with nothing to count has the loss 0."""
     if isinstance(loss, Mean):
         total, count = total_and_count(loss, 0)
@@ -104,12 +104,12 @@ def scalar_loss(loss: Any) -> jax.Array:
     return widen(loss).mean()
 
 
-def widen(value: Any) -> jax.Array:
+def widen(value: Leaf) -> jax.Array:
     array = jnp.asarray(value)
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
-def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]:
+def as_readings(report: PyTree, size: int, default_name: str) -> dict[str, Reading]:
     """A step's return value, flat and with every value in a form that says how it adds up."""
     if report is None:
         return {}
@@ -133,7 +133,7 @@ def as_readings(report: Any, size: int, default_name: str) -> dict[str, Reading]
     return readings
 
 
-def _check_mean(name: str, value: Any) -> None:
+def _check_mean(name: str, value: PyTree) -> None:
     total, count = (value.total, value.count) if isinstance(value, Mean) else (value, 1)
     if jnp.iscomplexobj(total):
         raise TypeError(f"{name!r} must be real, and is complex. Take jnp.abs of it, or its real part.")
@@ -147,14 +147,14 @@ def _check_mean(name: str, value: Any) -> None:
         )
 
 
-def watched_for_nan(readings: dict[str, Reading]) -> list[Any]:
+def watched_for_nan(readings: dict[str, Reading]) -> list[Leaf]:
     """What ends a run if it is not finite: the loss, or else whatever is named like one, or else every mean."""
     means = {name: r.values[0] for name, r in readings.items() if isinstance(r, Sum) and r.finish is divide}
     losses = [total for name, total in means.items() if name.rpartition("/")[2] in ("loss", "total_loss")]
     return losses or [total for name, total in means.items() if "loss" in name.lower()] or list(means.values())
 
 
-def loss_and_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
+def loss_and_metrics(result: PyTree) -> tuple[PyTree, dict[str, PyTree]]:
     """The two parts of what a loss function or an objective returns."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Mean | jax.Array | np.ndarray | float) or not isinstance(metrics, Mapping):
@@ -164,14 +164,14 @@ def loss_and_metrics(result: Any) -> tuple[Any, dict[str, Any]]:
     return loss, dict(metrics)
 
 
-def with_loss(loss: Any, metrics: dict[str, Any]) -> dict[str, Any]:
+def with_loss(loss: Mean | Leaf, metrics: dict[str, PyTree]) -> dict[str, PyTree]:
     """The metrics and the loss. Where the user reports another array as "loss", theirs keeps the name."""
     if metrics.get("loss", loss) is loss:
         return {"loss": loss} | metrics
     return metrics | {"total_loss": loss}
 
 
-def without_repeated_loss(values: dict[str, Any]) -> dict[str, Any]:
+def without_repeated_loss(values: dict[str, Metric]) -> dict[str, Metric]:
     """Leaves out a "total_loss" that equals "loss". Only the values can tell, as when `jax.jit` returns both."""
 
     def repeats(name: str) -> bool:

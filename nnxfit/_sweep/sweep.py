@@ -141,6 +141,6 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
     format.require_version(content, path)
     if content.get("arguments") != ours:
         raise ValueError(
-            f"The sweep in {text.place(root)} was run with {content.get('arguments')}, and this call has {ours}. "
+            f"The sweep in {text.short_path(root)} was run with {content.get('arguments')}, and this call has {ours}. "
             "Pass another name=, or make these arguments settings."
         )

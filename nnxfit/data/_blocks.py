@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from nnxfit._base.types import Json
 from nnxfit.data._fields import BatchSpec
 
 # The slots of a block, given the shape of its batches and the most of them that are expected in a row.
@@ -25,7 +26,7 @@ class Item(NamedTuple):
 
     leaves: list[np.ndarray]
     spec: BatchSpec
-    state: Any
+    state: Json
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Block:
     count: int
     # Rows `lo:hi` of each field, shaped (capacity, rows, ...). Only the first `count` slots are filled.
     read: Callable[[int, int], list[np.ndarray]]
-    states: list[Any]
+    states: list[Json]
     last: bool  # whether the epoch ends with it
 
 
@@ -84,7 +85,7 @@ def pack(items: Iterator[Item], capacity: Callable[[BatchSpec], int], patience: 
     while item is not None:
         spec, slots = item.spec, capacity(item.spec)
         buffers = [empty((slots, *x.shape), d) for x, d in zip(item.leaves, spec.dtypes, strict=True)]
-        states: list[Any] = []
+        states: list[Json] = []
         deadline = time.monotonic() + patience
         failure = None
         while item is not None and item.spec == spec and len(states) < slots:

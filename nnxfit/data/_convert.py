@@ -3,14 +3,13 @@
 import numbers
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from nnxfit._base.checks import instance_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree
+from nnxfit._base.types import PyTree, RawItem
 
 # A list of up to this many arrays may be a model's several inputs. A longer one holds a row for each example.
 _MOST_INPUTS = 8
@@ -24,7 +23,7 @@ def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__array__")
 
 
-def is_column(value: Any) -> bool:
+def is_column(value: RawItem) -> bool:
     """Whether `value` can only be one field, and not several fields or batches."""
     if isinstance(value, list):
         return _starts_with_a_number(value) or (is_list_of_rows(value) and len(value) > _MOST_INPUTS)
@@ -38,14 +37,14 @@ def is_list_of_rows(value: object) -> bool:
     return _is_image(value[0]) or len({tuple(row.shape) for row in value}) == 1
 
 
-def holds_examples(rows: list[Any], count: int | None) -> bool:
+def holds_examples(rows: list[RawItem], count: int | None) -> bool:
     """Whether a list of rows has one for each of `count` examples. If not, it is several inputs."""
     if count is None:
         return len(rows) > _MOST_INPUTS
     return len(rows) == count and (count > _MOST_INPUTS or np.shape(rows[0])[:1] != (count,))
 
 
-def to_numpy(value: Any) -> PyTree:
+def to_numpy(value: RawItem) -> PyTree:
     """The numeric fields as NumPy arrays. Others leave a dict, and become None in a tuple."""
     if isinstance(value, np.ndarray):
         return _from_array(value)
@@ -75,7 +74,7 @@ def to_numpy(value: Any) -> PyTree:
     return None if jax.tree_util.all_leaves([value]) else jax.tree.map(to_numpy, value)
 
 
-def stack_rows(rows: Any) -> np.ndarray | None:
+def stack_rows(rows: RawItem) -> np.ndarray | None:
     """One array from a row for each example, or None if the rows are not numbers."""
     converted = to_numpy(rows)
     if not isinstance(converted, tuple):
@@ -113,7 +112,7 @@ def _from_array(array: np.ndarray) -> np.ndarray | None:
     return array if jax.dtypes.issubdtype(array.dtype, np.number) else None
 
 
-def _from_list(items: list[Any]) -> PyTree:
+def _from_list(items: list[RawItem]) -> PyTree:
     if _starts_with_a_number(items):
         try:
             if (array := np.asarray(items)).dtype.kind in "biufc":
@@ -123,14 +122,14 @@ def _from_list(items: list[Any]) -> PyTree:
     return stack_rows(tuple(items)) if items and _is_image(items[0]) else to_numpy(tuple(items))
 
 
-def _from_torch(tensor: Any) -> np.ndarray:
+def _from_torch(tensor: RawItem) -> np.ndarray:
     if "sparse" in str(tensor.layout):
         raise NotConverted("A sparse PyTorch tensor cannot go to the device. Convert it: x = x.to_dense().")
     tensor = tensor.detach().cpu()
     return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
 
 
-def _from_table(table: Any) -> np.ndarray | None:
+def _from_table(table: RawItem) -> np.ndarray | None:
     if all(isinstance(dtype, np.dtype) and dtype.kind in "iufc" for dtype in table.dtypes):
         return table.to_numpy()
     columns = [_from_series(column) for _, column in table.items()]
@@ -142,7 +141,7 @@ def _from_table(table: Any) -> np.ndarray | None:
     return np.stack(columns, axis=1)  # type: ignore[arg-type]
 
 
-def _from_series(series: Any) -> np.ndarray | None:
+def _from_series(series: RawItem) -> np.ndarray | None:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
         return _from_array(series.to_numpy())
     missing = np.asarray(series.isna())

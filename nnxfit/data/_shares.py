@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from nnxfit._base import cluster
+from nnxfit._base.types import Json
 from nnxfit.data._blocks import Item
 from nnxfit.data._fields import BatchSpec
 
@@ -14,7 +14,7 @@ from nnxfit.data._fields import BatchSpec
 _BATCHES_AGREED_AT_ONCE = 16
 
 
-def agree(items: Iterator[Item], template: BatchSpec, state: Any, own_shares: bool, name: str) -> Iterator[Item]:
+def agree(items: Iterator[Item], template: BatchSpec, state: Json, own_shares: bool, name: str) -> Iterator[Item]:
     """Batches whose specs are the same on every process, until the last process runs out.
 
     With `own_shares`, a global batch is all processes' batches joined, and a process that has run out
@@ -22,7 +22,7 @@ def agree(items: Iterator[Item], template: BatchSpec, state: Any, own_shares: bo
     """
     group: list[Item] = []
 
-    def pull() -> list[Any]:
+    def pull() -> list[Json]:
         taken = itertools.islice(items, _BATCHES_AGREED_AT_ONCE)
         group[:] = (item._replace(leaves=[np.array(leaf) for leaf in item.leaves]) for item in taken)
         return [(*item.spec.resized(0).shapes, (item.spec.size,)) for item in group]

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Iterable
 from contextlib import suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from nnxfit._base.files import PathLike
+from nnxfit._base.types import Data, RawItem
 from nnxfit.data._convert import to_numpy
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def load(
     *,
     data_dir: PathLike | None = None,
     download: bool = True,
-) -> Any:
+) -> Data:
     """A TFDS data set, downloaded and prepared on first use. Needs the extra `tfds`.
 
     Args:
@@ -75,7 +76,7 @@ def _prepared(tfds: ModuleType, name: str, data_dir: PathLike | None, download: 
     return ours
 
 
-def _read(tfds: ModuleType, builder: "DatasetBuilder", split: str) -> Any:
+def _read(tfds: ModuleType, builder: "DatasetBuilder", split: str) -> Data:
     # A cache that tfds.load made holds TFRecord files, which only tf.data reads.
     if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
         examples = builder.as_data_source(split=split)
@@ -84,7 +85,7 @@ def _read(tfds: ModuleType, builder: "DatasetBuilder", split: str) -> Any:
     return _as_arrays(examples, len(examples)) or examples
 
 
-def _as_arrays(examples: Iterable[Any], count: int) -> Any:
+def _as_arrays(examples: Iterable[RawItem], count: int) -> Data:
     """The examples as arrays, or None if they are too large or differ in shape."""
     rows = map(to_numpy, examples)
     first = next(rows, None)

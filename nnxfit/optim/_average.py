@@ -1,7 +1,7 @@
 """Weights for evaluation that differ from the weights in training."""
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path, without_sown
 from nnxfit._base.modes import set_mode
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 M = TypeVar("M", bound=nnx.Module)
@@ -18,7 +19,7 @@ M = TypeVar("M", bound=nnx.Module)
 
 class AverageState(NamedTuple):
     updates: jax.Array
-    average: Any
+    average: PyTree
 
 
 def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformation:
@@ -33,12 +34,12 @@ def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformati
     """
     decay = checks.decay("decay", decay)
 
-    def init(params: Any) -> AverageState:
+    def init(params: optax.Params) -> AverageState:
         # In bfloat16, a step of a thousandth would be rounded away.
         average = jax.tree.map(lambda p: jnp.array(p, jnp.promote_types(p.dtype, jnp.float32)), params)
         return AverageState(jnp.zeros((), jnp.int32), average)
 
-    def update(updates: Any, state: AverageState, params: Any = None) -> tuple[Any, AverageState]:
+    def update(updates: optax.Updates, state: AverageState, params: optax.Params = None) -> tuple[PyTree, AverageState]:
         if params is None:
             raise ValueError("ema averages the parameters: pass them to update(updates, state, params).")
         count = optax.safe_increment(state.updates)
@@ -67,7 +68,7 @@ def averaged(model: M, optimizer: nnx.Optimizer) -> M:
     return model
 
 
-def debiased_gain(decay: float, count: Any) -> Any:
+def debiased_gain(decay: float, count: Leaf) -> PyTree:
     """The weight of the `count`-th value in a moving average whose weights sum to 1."""
     return (1 - decay) / -jnp.expm1(count * math.log(decay)) if decay > 0 else 1.0
 
@@ -88,5 +89,5 @@ def swap_in_average(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
 
 
 @jax.jit
-def _schedule_free_weights(state: Any, params: Any) -> Any:
+def _schedule_free_weights(state: PyTree, params: optax.Params) -> PyTree:
     return optax.contrib.schedule_free_eval_params(state, params)

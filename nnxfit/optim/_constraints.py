@@ -1,7 +1,7 @@
 """Constraints that hold after every update."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.graph import name_of, path_of
 from nnxfit._base.text import some
+from nnxfit._base.types import PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 Projection = Callable[[jax.Array], jax.Array]
@@ -21,7 +22,7 @@ class ConstraintState(NamedTuple):
     projected: dict[str, jax.Array]
 
 
-def constrain(project: Projection, only: Any = nnx.Param) -> optax.GradientTransformation:
+def constrain(project: Projection, only: nnx.filterlib.Filter = nnx.Param) -> optax.GradientTransformation:
     """Replaces each parameter that the NNX filter `only` picks with `project(parameter)`, after each update.
 
     It goes after the optimizer in an `optax.chain`, and before `ema`. optax adds updates to parameters,
@@ -33,7 +34,7 @@ def constrain(project: Projection, only: Any = nnx.Param) -> optax.GradientTrans
     checks.function("project", project, "of one parameter array, such as nnxfit.optim.positive")
     picks = nnx.filterlib.to_predicate(only)
 
-    def init(params: Any) -> ConstraintState:
+    def init(params: optax.Params) -> ConstraintState:
         leaves = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
         projected = {
             name_of(path_of(keys)): jnp.zeros_like(array)
@@ -46,12 +47,14 @@ def constrain(project: Projection, only: Any = nnx.Param) -> optax.GradientTrans
             raise ValueError(f"The constraint's filter {only!r} matches nothing among {names}.")
         return ConstraintState(jnp.zeros((), jnp.int32), projected)
 
-    def update(updates: Any, state: ConstraintState, params: Any = None) -> tuple[Any, ConstraintState]:
+    def update(
+        updates: optax.Updates, state: ConstraintState, params: optax.Params = None
+    ) -> tuple[PyTree, ConstraintState]:
         if params is None:
             raise ValueError("constrain needs the parameters: pass them to update(updates, state, params).")
         projected = {}
 
-        def redirect(keys: Any, step: jax.Array, param: jax.Array) -> jax.Array:
+        def redirect(keys: jax.tree_util.KeyPath, step: jax.Array, param: jax.Array) -> jax.Array:
             if (name := name_of(path_of(keys))) not in state.projected:
                 return step
             target = projected[name] = jnp.asarray(project((param + step).astype(param.dtype)), param.dtype)

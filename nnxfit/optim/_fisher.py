@@ -1,13 +1,14 @@
 """Preconditioning by an estimate of the Fisher matrix."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from nnxfit._base import checks
+from nnxfit._base.types import PyTree
 from nnxfit.optim._average import debiased_gain
 
 
@@ -21,14 +22,14 @@ class Preconditioner(NamedTuple):
             their covariance is the Gauss-Newton matrix of the batch's mean loss.
     """
 
-    init: Callable[[Any], Any]
-    transform: Callable[[Any, Any], Any]
-    consume: Callable[[Any, Any], Any]
+    init: Callable[[PyTree], PyTree]
+    transform: Callable[[PyTree, PyTree], PyTree]
+    consume: Callable[[PyTree, PyTree], PyTree]
 
 
 class PreconditionState(NamedTuple):
     updates: jax.Array
-    estimate: Any
+    estimate: PyTree
 
 
 def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
@@ -44,13 +45,18 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
     for name in Preconditioner._fields:
         checks.function(f"preconditioner.{name}", getattr(preconditioner, name, None), "(see Preconditioner)")
 
-    def init(params: Any) -> PreconditionState:
+    def init(params: optax.Params) -> PreconditionState:
         return PreconditionState(jnp.zeros((), jnp.int32), preconditioner.init(params))
 
     def update(
-        updates: Any, state: PreconditionState, params: Any = None, *, fisher_sample: Callable[[], Any], **_: Any
-    ) -> tuple[Any, PreconditionState]:
-        def consume(estimate: Any) -> Any:
+        updates: optax.Updates,
+        state: PreconditionState,
+        params: optax.Params = None,
+        *,
+        fisher_sample: Callable[[], PyTree],
+        **_: object,
+    ) -> tuple[PyTree, PreconditionState]:
+        def consume(estimate: PyTree) -> PyTree:
             return preconditioner.consume(fisher_sample(), estimate)
 
         updates = preconditioner.transform(updates, state.estimate)
@@ -65,7 +71,7 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
 
 class DiagonalState(NamedTuple):
     samples: jax.Array
-    variance: Any
+    variance: PyTree
 
 
 def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-2, max_norm: float | None = 1.5) -> Preconditioner:
@@ -78,16 +84,16 @@ def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-2, max_norm: flo
     """
     decay, damping = checks.decay("decay", decay), checks.positive("damping", damping)
 
-    def init(params: Any) -> DiagonalState:
+    def init(params: optax.Params) -> DiagonalState:
         return DiagonalState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params, jnp.float32))
 
-    def transform(updates: Any, state: DiagonalState) -> Any:
+    def transform(updates: optax.Updates, state: DiagonalState) -> PyTree:
         def divide(update: jax.Array, variance: jax.Array) -> jax.Array:
             return (update / jnp.where(state.samples > 0, variance + damping, 1)).astype(update.dtype)
 
         return jax.tree.map(divide, updates, state.variance)
 
-    def consume(sample: Any, state: DiagonalState) -> DiagonalState:
+    def consume(sample: PyTree, state: DiagonalState) -> DiagonalState:
         gain = debiased_gain(decay, state.samples + 1)
         variance = jax.tree.map(lambda v, s: v + gain * (s.astype(v.dtype) ** 2 - v), state.variance, sample)
         return DiagonalState(state.samples + 1, variance)
@@ -105,7 +111,7 @@ def bounded(preconditioner: Preconditioner, max_norm: float | None) -> Precondit
         return preconditioner
     bound = checks.positive("max_norm", max_norm)
 
-    def transform(updates: Any, state: Any) -> Any:
+    def transform(updates: optax.Updates, state: PyTree) -> PyTree:
         result = preconditioner.transform(updates, state)
         squared_norm = optax.tree.vdot(*(optax.tree.cast(tree, jnp.float32) for tree in (updates, result)))
         factor = bound * jax.lax.rsqrt(jnp.maximum(squared_norm, bound**2))

@@ -1,13 +1,15 @@
 """A Kronecker-factored estimate of the Fisher matrix."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path
+from nnxfit._base.types import PyTree
 from nnxfit.optim._average import debiased_gain
 from nnxfit.optim._fisher import Preconditioner, bounded, diagonal_fisher
 
@@ -23,7 +25,7 @@ class KroneckerState(NamedTuple):
     samples: jax.Array
     moments: list[Factors]
     inverses: list[Factors]
-    rest: Any
+    rest: PyTree
 
 
 def kronecker_fisher(
@@ -50,17 +52,17 @@ def kronecker_fisher(
     invert_every = checks.whole("invert_every", invert_every)
     block_size = checks.whole("block_size", block_size)
 
-    def init(params: Any) -> KroneckerState:
+    def init(params: optax.Params) -> KroneckerState:
         kernels, rest = _separate(params)
         identities = [Factors(*(_identity(n, block_size) for n in _sides(kernel))) for kernel in kernels]
         moments = jax.tree.map(jnp.zeros_like, identities)
         return KroneckerState(jnp.zeros((), jnp.int32), moments, identities, diagonal.init(rest))
 
-    def transform(updates: Any, state: KroneckerState) -> Any:
+    def transform(updates: optax.Updates, state: KroneckerState) -> PyTree:
         kernels, rest = _separate(updates)
         return _rejoin(updates, list(map(_multiply, kernels, state.inverses)), diagonal.transform(rest, state.rest))
 
-    def consume(sample: Any, state: KroneckerState) -> KroneckerState:
+    def consume(sample: PyTree, state: KroneckerState) -> KroneckerState:
         kernels, rest = _separate(sample)
         gain = debiased_gain(decay, state.samples + 1)
         seen = list(map(_second_moments, kernels, state.moments))
@@ -75,16 +77,16 @@ def kronecker_fisher(
     return bounded(Preconditioner(init, transform, consume), max_norm)
 
 
-def _are_kernels(tree: Any) -> list[bool]:
+def _are_kernels(tree: PyTree) -> list[bool]:
     return [path[-1:] == ("kernel",) and leaf.ndim >= 2 for path, leaf in by_path(tree).items()]
 
 
-def _separate(tree: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+def _separate(tree: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
     marked = list(zip(jax.tree.leaves(tree), _are_kernels(tree), strict=True))
     return [leaf for leaf, kernel in marked if kernel], [leaf for leaf, kernel in marked if not kernel]
 
 
-def _rejoin(like: Any, kernels: list[jax.Array], rest: list[jax.Array]) -> Any:
+def _rejoin(like: PyTree, kernels: list[jax.Array], rest: list[jax.Array]) -> PyTree:
     sources = {True: iter(kernels), False: iter(rest)}
     return jax.tree.unflatten(jax.tree.structure(like), [next(sources[kernel]) for kernel in _are_kernels(like)])
 

@@ -6,11 +6,11 @@ size anew. Where a part may change it in a way that is not listed here, there is
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit._compat.optax_parts import CHAINS, Part
 
 # Parts that leave the rate as it is.
@@ -49,13 +49,13 @@ _Rate = jax.typing.ArrayLike | _No | _Masked
 _Rates = dict[str, _Rate]  # under "", or under the label of each group of a partition
 
 
-def learning_rates(part: Part, state: Any) -> dict[str, jax.typing.ArrayLike]:
+def learning_rates(part: Part, state: PyTree) -> dict[str, jax.typing.ArrayLike]:
     """The rate of the latest update, under "" or, in a partition, under each group's label."""
     rates = _after(part, state, {"": _No.FACTOR_YET})
     return {k: v.rate if isinstance(v, _Masked) else v for k, v in rates.items() if not isinstance(v, _No)}
 
 
-def _after(part: Part, state: Any, rates: _Rates) -> _Rates:
+def _after(part: Part, state: PyTree, rates: _Rates) -> _Rates:
     """The rates once updates of these `rates` have gone through the part. The same object, if it changes none."""
     unknown: _Rates = {"": _No.KNOWN_RATE}
     if not part.known or part.name in _SELF_TUNING:
@@ -89,7 +89,7 @@ def _after(part: Part, state: Any, rates: _Rates) -> _Rates:
     return unknown
 
 
-def _factor(part: Part, state: Any) -> jax.typing.ArrayLike | None:
+def _factor(part: Part, state: PyTree) -> jax.typing.ArrayLike | None:
     """What the part multiplied the latest updates by, if that is all it does."""
     match part.name:
         case "scale":
@@ -105,7 +105,7 @@ def _factor(part: Part, state: Any) -> jax.typing.ArrayLike | None:
     return None
 
 
-def _times(rate: _Rate, factor: Any) -> _Rate:
+def _times(rate: _Rate, factor: Leaf) -> _Rate:
     if rate is _No.FACTOR_YET:
         return abs(factor)
     if isinstance(rate, _Masked):
@@ -113,7 +113,7 @@ def _times(rate: _Rate, factor: Any) -> _Rate:
     return rate if isinstance(rate, _No) else rate * abs(factor)
 
 
-def _after_partition(part: Part, state: Any, rates: _Rates) -> _Rates:
+def _after_partition(part: Part, state: PyTree, rates: _Rates) -> _Rates:
     groups: _Rates = {}
     for key, child, child_state in part.with_states(state):
         incoming = rates.get(str(key), rates.get("", _No.KNOWN_RATE))

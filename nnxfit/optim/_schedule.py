@@ -1,12 +1,14 @@
 """The warmup-cosine schedule, and the default optimizer that follows it."""
 
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from nnxfit._base import checks
+from nnxfit._base.types import PyTree
 
 _DEFAULT_RATE = 3e-3
 _DEFAULT_WARMUP = 0.05
@@ -51,18 +53,20 @@ def default_optimizer(steps: int | None) -> optax.GradientTransformation:
 
 
 class ClockedState(NamedTuple):
-    hyperparams: dict[str, Any]
+    hyperparams: dict[str, jax.Array]
 
 
 def _follow_clock() -> optax.GradientTransformationExtraArgs:
     rise = optax.linear_schedule(0.1, 1, _WARMUP_STEPS_IF_LENGTH_UNKNOWN)
     fall = optax.cosine_decay_schedule(_DEFAULT_RATE, 1, alpha=0.01)
 
-    def update(updates: Any, state: Any, params: Any = None, *, clock: Any, **_: Any) -> tuple[Any, ClockedState]:
+    def update(
+        updates: optax.Updates, state: PyTree, params: optax.Params = None, *, clock: PyTree, **_: object
+    ) -> tuple[PyTree, ClockedState]:
         rate = jnp.asarray(rise(clock.step) * fall(clock.progress), jnp.float32)
         return optax.tree.cast_like(optax.tree.scale(-rate, updates), updates), ClockedState({"learning_rate": rate})
 
-    def init(params: Any) -> ClockedState:
+    def init(params: optax.Params) -> ClockedState:
         return ClockedState({"learning_rate": jnp.zeros((), jnp.float32)})
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

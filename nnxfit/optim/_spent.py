@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 from nnxfit._base import cluster
+from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import Part, anatomy
 from nnxfit.optim._rates import learning_rates
 
@@ -47,7 +48,7 @@ def warn_if_spent(optimizers: Mapping[str, nnx.Optimizer]) -> None:
             )
 
 
-def _schedules(part: Part, state: Any, group: tuple[str, ...]) -> Iterator[_Schedule]:
+def _schedules(part: Part, state: PyTree, group: tuple[str, ...]) -> Iterator[_Schedule]:
     """The schedules that set a learning rate."""
     if not part.known:
         return
@@ -63,7 +64,7 @@ def _schedules(part: Part, state: Any, group: tuple[str, ...]) -> Iterator[_Sche
         yield from _schedules(child, child_state, (*group, str(key)) if part.name == "partition" else group)
 
 
-def _sets_rate(name: str, injection: Part, state: Any) -> bool:
+def _sets_rate(name: str, injection: Part, state: PyTree) -> bool:
     """Whether an injected value is a rate, and not a momentum or the like. A user's factory may call it anything."""
 
     def rates_at(value: float) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """Finding things in an optimizer's state, and the weights that they belong to."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from flax import nnx
 
-from nnxfit._base.graph import Graph, Path
+from nnxfit._base.graph import Graph, KeyPath
+from nnxfit._base.types import Leaf
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ def states_of_type(optimizer: nnx.Optimizer, kind: type[T]) -> list[T]:
     return [nnx.as_pure(state) for state in found if isinstance(state, kind)]
 
 
-def owner(model: nnx.Module, weights: dict[Path, Any]) -> tuple[nnx.Module, Graph]:
+def owner(model: nnx.Module, weights: dict[KeyPath, Leaf]) -> tuple[nnx.Module, Graph]:
     """The module that has weights of these paths and shapes: the model, or else one part of it."""
     matches = []
     for _, module in [((), model), *nnx.iter_modules(model)]:
@@ -35,6 +36,6 @@ def owner(model: nnx.Module, weights: dict[Path, Any]) -> tuple[nnx.Module, Grap
     return matches[0]
 
 
-def replace_weights(module: nnx.Module, graph: Graph, weights: dict[Path, Any]) -> None:
+def replace_weights(module: nnx.Module, graph: Graph, weights: dict[KeyPath, Leaf]) -> None:
     pairs = zip(graph.paths, graph.arrays, strict=True)
     graph.write(module, [weights[path].astype(old.dtype) if path in weights else old for path, old in pairs])

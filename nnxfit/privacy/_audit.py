@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flax import nnx
@@ -10,9 +10,13 @@ from flax import nnx
 from nnxfit._base import checks, text
 from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
+from nnxfit._base.types import Data
 from nnxfit._inference import predict
 from nnxfit.privacy._attacks import ONLINE_FIXED, confidence, membership_tests, roc, tpr_at
 from nnxfit.privacy._examples import inputs_and_labels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DEFAULT_FPRS = (0.001, 0.01)
 _MODELS_FOR_OWN_VARIANCES = 64  # Carlini et al. find a fixed variance better below this
@@ -69,7 +73,7 @@ class Audit:
         order = np.argsort(-self._exposure, kind="stable")[: checks.whole("count", count)]
         return [(int(i), float(self._exposure[i])) for i in order if self._exposure[i] > -np.inf]
 
-    def of(self, model: nnx.Module, data: Any, members: np.ndarray) -> "Audit":
+    def of(self, model: nnx.Module, data: Data, members: np.ndarray) -> "Audit":
         """The audit of your own model against these shadows.
 
         Args:
@@ -86,7 +90,7 @@ class Audit:
         scores = confidence(predict(model, (inputs,)), labels)
         return Audit(self.masks, self.scores, self._fprs, (members[:examples], _finite(scores[:examples])))
 
-    def plot(self, path: PathLike | None = None) -> Any:
+    def plot(self, path: PathLike | None = None) -> "Figure":
         """Draws the mean ROC curves on log-log axes, saves them to `path` if given, and returns the figure."""
         with figure(path, size=(5.2, 4.6)) as drawn:
             (axes,) = drawn.axes

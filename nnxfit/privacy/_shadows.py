@@ -5,12 +5,14 @@ import io
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from nnxfit._base import checks, files
+from nnxfit._base.types import Data
 from nnxfit._checkpoint.model import load_ckpt
 from nnxfit._inference import predict
 from nnxfit._sweep.sweep import Build, fit_arguments_from, sweep
@@ -24,14 +26,14 @@ from nnxfit.privacy._masks import membership_masks
 
 def train_shadows(
     build: Build,
-    data: Any,
+    data: Data,
     *,
     num_models: int = 16,
     pkeep: float = 0.5,
     seed: int = 0,
     first: int | None = None,
     only: Iterable[int] | None = None,
-    hparams: Mapping[str, Any] | None = None,
+    hparams: Mapping[str, object] | None = None,
     batch_size: int = DEFAULT_BATCH_SIZE,
     name: str = "shadows",
     **sweep_arguments: Any,
@@ -89,7 +91,7 @@ def train_shadows(
 
 def audit(
     build: Build,
-    data: Any,
+    data: Data,
     *,
     num_models: int = 16,
     pkeep: float = 0.5,
@@ -103,7 +105,7 @@ def audit(
     return audit_scores(*train_shadows(build, data, num_models=num_models, pkeep=pkeep, **shadow_arguments), fprs=fprs)
 
 
-def _save(path: Any, array: np.ndarray) -> None:
+def _save(path: Path, array: np.ndarray) -> None:
     content = io.BytesIO()
     np.save(content, array)
     files.write_atomically(path, content.getvalue())

@@ -27,7 +27,7 @@ def write(folder, value=1.0, history=None, **about):
 
 
 def read(folder):
-    return format.Checkpoint(folder).read({("w",): None})["w",][0]
+    return format.SavedCheckpoint(folder).read({("w",): None})["w",][0]
 
 
 def add(folder, names=MINE):
@@ -41,7 +41,7 @@ def files_in(folder):
 
 
 def others_in(folder):
-    return files_in(folder) - {format.MANIFEST, *format.Checkpoint(folder).about["files"]}
+    return files_in(folder) - {format.MANIFEST, *format.SavedCheckpoint(folder).about["files"]}
 
 
 def test_saving_again_keeps_the_users_files_and_a_checkpoint_inside(tmp_path):
@@ -62,7 +62,7 @@ def test_a_users_file_whose_name_is_needed_is_renamed(tmp_path):
     with pytest.warns(UserWarning, match="is now"):
         write(folder, history=[{"step": 1}])
     assert (folder / "metrics.jsonl.kept").read_text() == "metrics.jsonl"
-    assert format.Checkpoint(folder).history() == [{"step": 1}]
+    assert format.SavedCheckpoint(folder).history() == [{"step": 1}]
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -118,7 +118,7 @@ def test_any_characters_in_the_path_and_the_keys_read_back(tmp_path, parent):
     arrays = {(key, key): np.array([i, np.inf, -np.inf], jnp.bfloat16) for i, key in enumerate(keys)}
     (tmp_path / parent).mkdir()
     format.write(folder := tmp_path / parent / parent, arrays, ABOUT)
-    loaded = format.Checkpoint(folder).read(dict.fromkeys(arrays))
+    loaded = format.SavedCheckpoint(folder).read(dict.fromkeys(arrays))
     assert {path: a.tobytes() for path, a in loaded.items()} == {path: a.tobytes() for path, a in arrays.items()}
     format.remove(folder)
     assert not os.listdir(parent)
@@ -127,7 +127,7 @@ def test_any_characters_in_the_path_and_the_keys_read_back(tmp_path, parent):
 def test_infinities_read_back_and_rows_stay_strict_json(tmp_path):
     rows = [{"a": math.inf, 'NaN "Infinity\\': -math.inf, "c": [[math.nan, math.inf], 0.1], "d": math.nan}]
     write(tmp_path / "one", history=rows, value_=rows)
-    checkpoint = format.Checkpoint(tmp_path / "one")
+    checkpoint = format.SavedCheckpoint(tmp_path / "one")
     assert repr(checkpoint.history()) == repr(checkpoint.about["value_"]) == repr(rows)
     assert json.loads(Path("one/metrics.jsonl").read_text(), parse_constant=pytest.fail)["c"][0] == [None, math.inf]
 
@@ -156,11 +156,11 @@ def test_the_check_of_a_save_notices_an_index_that_orbax_did_not_finish(tmp_path
 
 def test_no_flipped_bit_changes_what_a_manifest_says(tmp_path):
     write(folder := tmp_path / "one", loop={"cursor": [2, 3]})
-    content, expected = (folder / format.MANIFEST).read_bytes(), format.Checkpoint(folder).about
+    content, expected = (folder / format.MANIFEST).read_bytes(), format.SavedCheckpoint(folder).about
     for index, bit in itertools.product(range(len(content)), (1, 2, 32)):
         (folder / format.MANIFEST).write_bytes(content[:index] + bytes([content[index] ^ bit]) + content[index + 1 :])
         try:
-            about = format.Checkpoint(folder).about
+            about = format.SavedCheckpoint(folder).about
         except files.DamagedError:
             continue
         assert {key: about[key] for key in expected} == expected
@@ -181,5 +181,5 @@ def test_writing_and_reading_hold_no_second_copy(tmp_path):
     read(folder)
     arrays = {(str(i),): np.random.default_rng(i).random(2**22, np.float32) for i in range(24)}
     assert added_at_peak(lambda: format.write(folder, arrays, ABOUT)) < 0.3
-    assert added_at_peak(lambda: format.Checkpoint(folder).read(dict.fromkeys(arrays))) < 1.3
+    assert added_at_peak(lambda: format.SavedCheckpoint(folder).read(dict.fromkeys(arrays))) < 1.3
     format.remove(folder)

@@ -1,0 +1,109 @@
+"""Memory against the size of a model and its Adam state. Each measurement runs in a process of its own."""
+
+import argparse
+import gc
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import nnxfit
+from nnxfit.models import MLP
+
+DATA = (np.random.default_rng(0).random((32, 6), np.float32), np.arange(32, dtype=np.int32) % 3)
+JOBS = ("plain loop", "fit", "callback", "saving", "resuming")
+
+
+def build(width):
+    return MLP((6, *[width] * 9, 3), rngs=nnx.Rngs(0))
+
+
+def live_bytes():
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def plain_loop(model):
+    graphdef, state = nnx.split((model, nnx.Optimizer(model, optax.adam(1e-4), wrt=nnx.Param)))
+
+    def step(state, x, y):
+        model, optimizer = nnx.merge(graphdef, state)
+        optimizer.update(model, nnx.grad(lambda model: nnxfit.loss_fn(model(x), y)[0])(model))
+        return nnx.state((model, optimizer))
+
+    jitted = jax.jit(step, donate_argnums=0)
+    for _ in range(4):
+        state = jax.block_until_ready(jitted(state, *DATA))
+
+
+def run(job, width, name):
+    """The most bytes of live arrays that a callback has seen."""
+    model, seen = build(width), [0]
+    if job == "plain loop":
+        plain_loop(model)
+        return 0
+    saves, look = (
+        job in ("saving", "resuming"),
+        nnxfit.Callback(lambda run: run.model and seen.append(live_bytes()), every=1),
+    )
+    nnxfit.fit(
+        model, DATA, DATA, optax.adam(1e-4), num_epochs=3 if job == "resuming" else 2, batch_size=16, log_name=name,
+        callbacks=[look] if job == "callback" else [], ckpt_dir="checkpoints" if saves else None, log_dir=None,
+        resume=saves, progress=False,
+    )  # fmt: skip
+    return max(seen)
+
+
+def measure(job, width):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    run(job, 8, "small")  # loads every library
+    base = peak()
+    gc.collect()
+    gc.disable()
+    live = run(job, width, "large")
+    print(json.dumps({"base": base, "peak": peak(), "live": live, "left": live_bytes()}))
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--width", type=int, default=3536, help="3536 gives 100M parameters")
+    flags.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
+    args = flags.parse_args()
+    if args.job:
+        return measure(args.job, args.width)
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--width", str(args.width), "--job"]
+        found = {job: json.loads(subprocess.check_output([*command, job], cwd=folder)) for job in JOBS}
+    state = (
+        3 * 4 * sum(x.size for x in jax.tree.leaves(nnx.state(nnx.eval_shape(lambda: build(args.width)), nnx.Param)))
+    )
+    print(f"The model and its Adam state: {state / 2**20:,.0f} MiB\n\n| | MiB | ratio |\n| --- | --- | --- |")
+    rows = {
+        "live arrays in a callback that reads `run.model`, against the state": (found["callback"]["live"], state),
+        "peak resident memory, no saving, against a plain donated loop's": (
+            max(found[job]["peak"] for job in ("fit", "callback")),
+            found["plain loop"]["peak"],
+        ),
+        **{
+            f"what {job} adds to the peak of a tiny run, against the state": (
+                found[job]["peak"] - found[job]["base"],
+                state,
+            )
+            for job in ("saving", "resuming")
+        },
+        "live arrays after `fit`, with no garbage collection": (max(found[job]["left"] for job in JOBS[1:]), state),
+    }
+    for name, (size, against) in rows.items():
+        print(f"| {name} | {size / 2**20:,.0f} | {size / against:.2f}x |")
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""The state exists once, and what the user holds of it stays valid."""
+
+import gc
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import Net, assert_same, bare_fit, blobs, cross_entropy, in_batches, plain_loop, quiet_fit, weights
+
+import nnxfit
+from nnxfit import Callback, Period
+from nnxfit._engine.layout import Layout
+
+DATA = blobs(50)
+BATCHES = in_batches(DATA)
+
+
+def copies_of_a_kernel(width):
+    """Its parameter and Adam's two moments have this shape, and no other test's arrays do."""
+    return sum(array.shape == (6, width) for array in jax.live_arrays())
+
+
+@pytest.mark.parametrize("engine", ["auto", "nnx.jit"])
+def test_the_arrays_exist_once_and_are_freed_without_a_full_collection(engine):
+    counts, width = [], 77 + len(engine)
+    look = Callback(lambda run: run.model and counts.append(copies_of_a_kernel(width)), every=Period(steps=3))
+    gc.collect()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0], thresholds[1], 10**9)
+    try:
+        for epochs in (2, 3):
+            model = Net(width=width)
+            quiet_fit(
+                model, BATCHES, DATA, optax.adam(0.1), num_epochs=epochs, callbacks=[look], resume=True, engine=engine
+            )
+            assert copies_of_a_kernel(width) == 1
+            del model
+            assert copies_of_a_kernel(width) == 0
+    finally:
+        gc.set_threshold(*thresholds)
+    assert set(counts) == {3} or engine == "nnx.jit"
+
+
+def test_frozen_arrays_are_never_copied():
+    model = Net()
+    frozen = model.hidden.kernel.get_value().unsafe_buffer_pointer()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.PathContains("head"))
+    bare_fit(model, BATCHES, DATA, optimizer, num_epochs=2, callbacks=[Callback(lambda run: None, every=1)])
+    assert model.hidden.kernel.get_value().unsafe_buffer_pointer() == frozen
+
+
+def test_the_users_own_reference_works_in_a_callback_and_in_a_loader():
+    model, plain, kept, in_loader = Net(stateful=True), Net(stateful=True), [], []
+
+    def callback(_):
+        model(DATA[0])  # in eval mode, so it disturbs nothing
+        kept.append(model.head.kernel[...])
+        model.head.bias[...] += 1
+
+    def loader():
+        in_loader.append(np.array(model.head.kernel[...]))
+        return iter(BATCHES)
+
+    bare_fit(model, loader, None, optax.sgd(0.1), num_epochs=3, callbacks=[Callback(callback, every=1)])
+    for epoch in range(3):
+        np.testing.assert_allclose(in_loader[epoch], plain.head.kernel[...], atol=1e-5)
+        plain_loop(plain, optax.sgd(0.1), BATCHES)
+        np.testing.assert_allclose(kept[epoch], plain.head.kernel[...], atol=1e-5)
+        plain.head.bias[...] += 1
+    assert_same(model, plain, 1e-5)
+
+
+def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
+    model = Net()
+    start, before = nnx.clone(model), weights(model)
+
+    def loss_fn(logits, labels):
+        return cross_entropy(logits, labels) + 0 * model.head.kernel[...].sum()
+
+    run = bare_fit(model, BATCHES, BATCHES, optax.sgd(0.1), loss_fn, 3)
+    assert_same(start, before)
+    assert_same(run.model, bare_fit(Net(), BATCHES, None, optax.sgd(0.1), num_epochs=3).model, 1e-6)
+
+
+def test_a_run_is_read_only():
+    run = bare_fit(Net(), DATA, num_epochs=1)
+    for name in ("status", "epoch", "history", "step", "best"):
+        with pytest.raises(AttributeError):
+            setattr(run, name, None)
+    assert (nnxfit.Run().status, nnxfit.Run().history) == ("running", [])
+
+
+@pytest.mark.parametrize("form", [list, lambda batches: lambda: iter(batches)], ids=["list", "stream"])
+def test_blocks_are_small_where_shapes_alternate_and_large_for_long_runs(form, monkeypatch):
+    blocks, put = [], Layout.put
+
+    def noting(self, block, check):
+        arrays = put(self, block, check)
+        blocks.append((block.spec.size, len(arrays[0])))
+        return arrays
+
+    monkeypatch.setattr(Layout, "put", noting)
+    batches = [blobs(size, seed) for seed, size in enumerate([4, 5] * 10 + [6] * 100)]
+    run, plain = bare_fit(Net(), form(batches), None, optax.sgd(0.1), num_epochs=1), Net()
+    assert {slots for _, slots in blocks[4:20]} == {4} and blocks[-1][1] >= 64
+    plain_loop(plain, optax.sgd(0.1), batches)
+    assert_same(run.model, plain, 1e-4)
