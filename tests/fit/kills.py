@@ -31,11 +31,16 @@ def child(folder, name, moment):
     kind, amount = moment
     operations, armed = itertools.count(), []
 
+    resumes, earlier_events = any(folder.glob("checkpoints/*/step-*")), set(folder.glob("logs/*/events.*"))
+
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def on_event(event, arguments):
         if event in FILE_EVENTS and str(folder) in str(arguments[0]) and next(operations) == amount:
+            # A run opens its events file once it has loaded its resume point.
+            if resumes and not set(folder.glob("logs/*/events.*")) - earlier_events:
+                os.mkdir("killed while resuming")
             die()
 
     def arm(run):
@@ -84,7 +89,7 @@ def attempt(processes, folder, name, moment=("never", 0)):
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--kills", type=int, default=50, help="for each model")
+    flags.add_argument("--kills", type=int, default=150, help="for each model")
     flags.add_argument("--model", choices=MODELS, action="append")
     flags.add_argument("--seed", type=int, default=0)
     args = flags.parse_args()
@@ -97,20 +102,26 @@ def main():
         )
         for name in args.model or MODELS:
             expected = attempt(processes, Path(tempfile.mkdtemp(dir=root)).resolve(), name)
-            kills = inside_saves = runs = 0
+            kills = inside_saves = inside_resumes = runs = 0
             while kills < args.kills:
                 folder, outcome = Path(tempfile.mkdtemp(dir=root)).resolve(), None
                 while outcome is None:
-                    moment = draw.choice([("operations", draw.randrange(400)), ("seconds", draw.uniform(0, 0.8))])
+                    moment = draw.choice(
+                        [("operations", draw.randrange(draw.choice([30, 400, 400]))), ("seconds", draw.uniform(0, 0.8))]
+                    )
                     outcome = attempt(processes, folder, name, moment if kills < args.kills else ("never", 0))
                     kills += outcome is None
+                    if (mark := folder / "killed while resuming").exists():
+                        inside_resumes += 1
+                        mark.rmdir()
                     newest = sorted(folder.glob("checkpoints/*"))[-1:]
                     inside_saves += any(list(run.glob(".*.partial")) for run in newest)
                 runs += 1
                 differing = [key for key in expected if outcome[key] != expected[key]]
                 assert not differing, f"{name}: {differing} differ from the unbroken run's."
             print(
-                f"{name}: {kills} kills ({inside_saves} inside a save) over {runs} runs, each equal to the unbroken run"
+                f"{name}: {kills} kills ({inside_saves} inside a save, {inside_resumes} inside a resume) over {runs} "
+                "runs, each equal to the unbroken run"
             )
 
 
