@@ -71,9 +71,6 @@ class Graph:
     def structure(self) -> Hashable:
         return self._graphdef, self._treedef
 
-    def same_structure(self, other: "Graph") -> bool:
-        return self.structure == other.structure
-
     def without_arrays(self) -> "Graph":
         """A copy that holds only their types, and so keeps no memory alive."""
         graph, types = copy.copy(self), types_of(self.arrays)

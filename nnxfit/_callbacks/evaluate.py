@@ -1,8 +1,8 @@
 """Scoring data sets during a run."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 
 from flax import nnx
@@ -16,10 +16,10 @@ from nnxfit._engine.scorer import Moment, Scorer
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.checkpointer import refuse_nan
 from nnxfit._loop.period import Period, as_period
-from nnxfit._loop.signals import Interrupted, Signals
+from nnxfit._loop.signals import Signals
 from nnxfit._loop.state import Boundary
 
-# After a signal, an evaluation that takes longer than this is dropped, and done when the run resumes.
+# After a signal, an evaluation that needs a loader or takes longer than this is dropped, and done on resuming.
 _SECONDS_OF_SCORING_AFTER_A_SIGNAL = 1.0
 
 
@@ -74,22 +74,18 @@ class Evaluator:
     def prepare_short_batches(self) -> None:
         for scorer in self._scorers.values():
             scorer.prepare_short_batch()
-        self._engine.state.expose()
 
     def score(self, name: str, at: Boundary) -> None:
-        started = time.monotonic()
+        scorer, started = self._scorers[name], time.monotonic()
 
-        @contextmanager
-        def reading() -> Iterator[None]:
-            if self._signals.interrupts_all and time.monotonic() - started > _SECONDS_OF_SCORING_AFTER_A_SIGNAL:
-                raise Interrupted
-            with self._signals.interruptible():
-                yield
+        def reading() -> AbstractContextManager[None]:
+            brief = scorer.source.in_memory and time.monotonic() - started < _SECONDS_OF_SCORING_AFTER_A_SIGNAL
+            return nullcontext() if brief else self._signals.interruptible()
 
         graph, arrays = self._scored[name] = self._engine.scored_model()
         moment = Moment(at.done.steps, at.epoch, self._fraction(at), self._engine.seed)
-        values = self._scorers[name](graph, arrays, moment, reading)
-        at.record(f"the set {name}", {f"{name}/{metric}": value for metric, value in values.items()})
+        values = scorer(graph, arrays, moment, reading)
+        at.record(name, {f"{name}/{metric}": value for metric, value in values.items()})
 
     def weights(self, metric: str | None, step: int) -> HostArrays:
         """Exactly the model that this metric was measured on, even if a callback has changed it since."""

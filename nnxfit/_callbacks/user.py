@@ -58,6 +58,7 @@ class CallUser(Action):
             self._fn.load_state_dict(_decode(saved))
 
     def act(self, at: Boundary) -> None:
+        at.callback = self.key
         self._engine.state.lend(lambda: self._fn(self._run))
         self._engine.bind()
 

@@ -154,7 +154,7 @@ class SavedCheckpoint:
                 problem = "is truncated" if found[:1] < expected[:1] else "has changed since it was written"
                 raise self._damaged(f"{path.name} {problem}")
 
-    def read(self, wanted: storage.Wanted) -> storage.Arrays:
+    def read(self, wanted: storage.Wanted) -> storage.Loaded:
         self.verify()
         stored = {path: sharding for path, sharding in wanted.items() if 0 not in self.types[path][0]}
         arrays = storage.Reader(self.folder, escaped=True).read(stored) if stored else {}

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Types = dict[graph.KeyPath, tuple[Shape, np.dtype]]
 Wanted = Mapping[graph.KeyPath, Sharding | None]
-Arrays = dict[graph.KeyPath, np.ndarray | jax.Array]
+Loaded = dict[graph.KeyPath, np.ndarray | jax.Array]
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "\\": "%5C", ".": "%2E"})  # orbax splits keys at these
 _MIN_BYTES_PER_READ = 16 * 2**20
@@ -86,7 +86,7 @@ class Reader:
         except Exception as error:
             raise self._damaged(error) from error
 
-    def read(self, wanted: Wanted) -> Arrays:
+    def read(self, wanted: Wanted) -> Loaded:
         """Each wanted array with its sharding, of which each device reads only its part, or in NumPy."""
         try:
             return {path: array for group in self._groups(wanted) for path, array in self._restore(group).items()}
@@ -107,7 +107,7 @@ class Reader:
         if group:
             yield group
 
-    def _restore(self, wanted: Wanted) -> Arrays:
+    def _restore(self, wanted: Wanted) -> Loaded:
         import orbax.checkpoint as ocp
 
         item = [0 if path in wanted else ocp.PLACEHOLDER for path in self._paths]

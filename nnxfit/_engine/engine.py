@@ -1,5 +1,6 @@
 """Running training steps, a few calls ahead of the device."""
 
+import warnings
 from collections import deque
 
 import numpy as np
@@ -27,21 +28,28 @@ class Engine:
         self._in_flight: deque[tuple[int, Totals]] = deque()
         self._averages = any(map(has_average, named_optimizers(state.optimizer).values()))
         self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
-        self._traces = 0
+        self._has_stepped = False
         self.bind()
 
     def bind(self) -> None:
         """Tells the runner what the state is. A callback may have changed that."""
         self.runner.bind(self.state.graph, self.state.arrays)
 
-    def train(self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray) -> None:
-        """Starts a step for each value of `progress`, from slot `start` of a block on."""
-        state, steps = self.state, np.arange(step, step + len(progress))
+    def get_ready(self, spec: BatchSpec) -> None:
+        """Waits for the compiler, and copies what a call would overwrite and the user may hold."""
         overwritten = self.runner.overwritten(spec)
-        if self._traces != self.runner.traces:  # the user's code has run, and may have closed over the state
-            self._traces = self.runner.traces
-            state.expose()
-        state.make_private(overwritten)
+        if self._has_stepped and self.runner.closes_over([self.state.arrays[i] for i in overwritten]):
+            warnings.warn(
+                "The step closes over the model that is being trained. It sees those weights as constants, as they "
+                "were when each shape of batch was traced. Use the step's own `model` argument or, for the initial "
+                "weights, an nnx.clone from before fit.",
+                stacklevel=1,
+            )
+        self.state.make_private(overwritten)
+
+    def train(self, spec: BatchSpec, block: Arrays, start: int, step: int, epoch: int, progress: np.ndarray) -> None:
+        """Starts a step for each value of `progress`, from slot `start` of a block on. `get_ready` comes first."""
+        state, steps, self._has_stepped = self.state, np.arange(step, step + len(progress)), True
         steps_to_run = StepRange.of(len(block[0]), start, epoch, self.seed, steps, steps, progress)
         changes, self.totals = self.runner.run(state.arrays, self.totals, spec, block, steps_to_run)
         state.update(changes)
@@ -73,7 +81,6 @@ class Engine:
             self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
         graph = self._scored_graph[1]
         own = self.runner.typed(state.arrays)[: len(graph.paths)]
-        state.expose(len(own))
         if not self._averages:
             return graph, own
         with self.runner.layout.active():

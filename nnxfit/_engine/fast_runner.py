@@ -58,6 +58,7 @@ class FastRunner(Runner):
         self._programs: dict[BatchSpec, Program] = {}
         self._most_slots: dict[BatchSpec, int] = {}
         self._slots: dict[BatchSpec, int] = {}
+        self._new_constants: Arrays = []
 
     def bind(self, graph: Graph, state: Arrays) -> None:
         """Programs are kept unless the state's structure or types have changed."""
@@ -90,15 +91,21 @@ class FastRunner(Runner):
         return [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(state, self._types, strict=True)]
 
     def overwritten(self, spec: BatchSpec) -> Sequence[int]:
-        return self._program(spec).changing if self._trains else ()
+        program = self._program(spec)
+        with self._watch("compiling"):
+            program.wait()
+        return program.changing if self._trains else ()
+
+    def closes_over(self, arrays: Arrays) -> bool:
+        constants, self._new_constants = set(map(id, self._new_constants)), []
+        return bool(constants) and not constants.isdisjoint(map(id, arrays))
 
     def run(
         self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, steps: StepRange
     ) -> tuple[Changes, Totals]:
         program = self._program(spec)
         if not program.has_run:
-            with self._watch("compiling"):
-                program.wait()
+            self.overwritten(spec)
             state, totals = self.typed(state), totals and self._fitting(totals)
         with self.layout.active():
             return program(state, totals or self._placed_zeros, block, steps)
@@ -123,6 +130,7 @@ class FastRunner(Runner):
                 trace = Trace(partial(self._flat_step, spec), self._types, self._field_types(spec), self.layout)
             if not (self._trains and self._widen(trace)):
                 self._traces[spec] = trace
+                self._new_constants += trace.lifted.arrays if self._trains else ()
         return self._traces[spec]
 
     def _widen(self, trace: Trace) -> bool:

@@ -31,14 +31,12 @@ class Runner:
     Attributes:
         accumulator: None until the step has been traced.
         looped: whether calls hold a loop over steps. One form serves a whole run, since the two differ in their bits.
-        traces: how often the user's step has been traced.
     """
 
     def __init__(self, step: Step, check: Check | None, layout: Layout, watch: Stopwatch) -> None:
         self.layout, self._step, self._check, self._watch = layout, step, check, watch
         self.accumulator: Accumulator | None = None
         self.looped: bool | None = False
-        self.traces = 0
         self._graph: Graph = Graph(())
         self._types: list[jax.ShapeDtypeStruct] = []
         one_step = weakref.WeakMethod(self._one_step)  # a cycle would keep the model alive after the run
@@ -77,8 +75,12 @@ class Runner:
         return state
 
     def overwritten(self, spec: BatchSpec) -> Sequence[int]:
-        """The positions of the arrays whose buffers a call reuses."""
+        """The positions of the arrays whose buffers a call reuses. This waits for the compiler."""
         return ()
+
+    def closes_over(self, arrays: Arrays) -> bool:
+        """Whether a step that was traced since the last such question has one of these arrays as a constant."""
+        return False
 
     def put(self, block: Block) -> Arrays:
         return self.layout.put(block, self._check)
@@ -103,7 +105,6 @@ class Runner:
         return self.accumulator.add(totals or jax.tree.map(jax.numpy.asarray, self._zeros), entry, clock.step)
 
     def _readings(self, spec: BatchSpec, objects: PyTree, fields: Arrays, clock: Clock) -> Entry:
-        self.traces += 1
         readings = self._step(objects, self.layout.unpad(fields, spec), clock)
         self.accumulator = self.accumulator or Accumulator(readings)
         return self.accumulator.pack(readings)

@@ -1,5 +1,6 @@
 """The one copy of a run's arrays."""
 
+import sys
 from collections.abc import Callable, Iterable
 
 import jax
@@ -27,14 +28,14 @@ class TrainState:
         self, model: nnx.Module, optimizer: Optimizers, set_mode: Callable[[nnx.Module], None], layout: Layout
     ) -> None:
         self.model, self.optimizer, self._set_mode, self._layout = model, optimizer, set_mode, layout
-        self._as_given = Graph((model, optimizer)).without_arrays()
+        self._structure_as_given = Graph((model, optimizer)).structure
         self.graph, self.arrays = self._read()
         self._variables = self._find_variables()
-        self._private: set[int] = set()  # the positions of the arrays that the user's code has never seen
+        self._private: set[int] = set()  # the positions of the arrays that have not been handed to the user's code
 
     def make_private(self, positions: Iterable[int]) -> None:
         """Gives these arrays buffers that a step may overwrite. Only a few exist twice at a time."""
-        waiting = [i for i in positions if i not in self._private]
+        waiting = [i for i in positions if i not in self._private or self._is_held(i)]
         while waiting:
             group, size = [], 0
             while waiting and size < _BYTES_COPIED_AT_ONCE:
@@ -52,14 +53,10 @@ class TrainState:
             if i in self._variables:
                 self._variables[i].set_raw_value(array)
 
-    def expose(self, count: int | None = None) -> None:
-        """Notes that the user's code may have taken hold of the arrays, or of the first `count`."""
-        self._private.difference_update(range(len(self.arrays) if count is None else count))
-
     def hand_over(self) -> None:
         """Brings all of the user's objects up to date, in a form that their code can mix with its own arrays."""
         self.graph.write((self.model, self.optimizer), self._layout.for_user(self.arrays))
-        self.expose()
+        self._private.clear()  # their code may also make other arrays that share these buffers
 
     def lend(self, use: Callable[[], object]) -> None:
         """Calls `use` with the user's objects up to date, and then goes on from whatever it has made of them.
@@ -72,13 +69,13 @@ class TrainState:
             use()
         finally:
             restore_mode()
-        as_given = Graph((self.model, self.optimizer))
-        if as_given.same_structure(self._as_given) and len(as_given.arrays) == len(self.arrays):
-            self.arrays = devices.place(as_given.arrays, self._layout.shardings(as_given, trains=True))
-        else:
-            graph, self.arrays = self._read()
-            self.graph = self.graph if graph.same_structure(self.graph) else graph
-        self._as_given, self._variables = as_given.without_arrays(), self._find_variables()
+            as_given = Graph((self.model, self.optimizer))
+            if as_given.structure == self._structure_as_given and len(as_given.arrays) == len(self.arrays):
+                self.arrays = devices.place(as_given.arrays, self._layout.shardings(as_given, trains=True))
+            else:
+                graph, self.arrays = self._read()
+                self.graph = self.graph if graph.structure == self.graph.structure else graph
+            self._structure_as_given, self._variables = as_given.structure, self._find_variables()
 
     def is_intact(self) -> bool:
         """False once a step has failed on the device, and taken its buffers with it."""
@@ -87,6 +84,11 @@ class TrainState:
         except (RuntimeError, ValueError):
             return False
         return True
+
+    def _is_held(self, position: int) -> bool:
+        """A loader can take an array from the model at any time. Copying after each of its batches would be slow."""
+        unheld = [object()]
+        return sys.getrefcount(self.arrays[position]) > sys.getrefcount(unheld[0]) + (position in self._variables)
 
     def _read(self) -> tuple[Graph, Arrays]:
         objects = without_sown((self.model, self.optimizer))

@@ -90,6 +90,14 @@ def fit(
 
     Raises:
         FloatingPointError: if the loss becomes NaN or infinite.
+
+    >>> import numpy as np
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> data = (x, x[:, 0] > 0)
+    >>> model = nnx.Linear(1, 2, rngs=nnx.Rngs(0))
+    >>> run = fit(model, data, data, optax.adam(0.1), num_epochs=50, ckpt_dir=None, log_dir=None, progress=False)
+    >>> run.status, run.best.metric, run.best.value > 0.9
+    ('finished', 'test/accuracy', True)
     """
     watch, signals = Stopwatch(), Signals()
     checked.check_order(model, train_ds, test_ds, optimizer, loss_fn, eval_step, train_step)

@@ -127,7 +127,7 @@ def _best_models(folder: Path) -> list[list[Json]]:
 
 
 def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, after_divergence: bool) -> ResumePoint:
-    there, objects = resume_point.identity_of(checkpoint), (plan.model, plan.optimizer)
+    there, objects = resume_point.saved_identity(checkpoint), (plan.model, plan.optimizer)
     graph = Graph(without_sown(objects))
     shardings, graph = plan.layout.shardings(graph, trains=True), graph.without_arrays()
     other_optimizer = changes_of_optimizer(there, here)
@@ -151,7 +151,7 @@ def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, af
         i, array = saved.popitem()
         (own[i],) = plan.layout.for_user([array]) if isinstance(array, jax.Array) else devices.from_host([array])
     graph.write(objects, own)
-    if point.ended:
+    if point.ended and not any(name.endswith("learning_rate") for name in here["injected"]):
         _warn_of_unused_rate(plan, point)
     return point
 

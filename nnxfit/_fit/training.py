@@ -28,7 +28,7 @@ from nnxfit._loop.loop import Loop
 from nnxfit._loop.period import as_period, fraction_done
 from nnxfit._loop.run import Run, view_of
 from nnxfit._loop.signals import Signals
-from nnxfit._loop.state import Boundary, RunState
+from nnxfit._loop.state import Boundary, MetricNames, RunState
 from nnxfit._report.console import Console
 from nnxfit._report.jsonl import JsonFiles
 from nnxfit._report.tensorboard import TensorBoard
@@ -47,6 +47,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
         evaluator = _evaluator(plan, settings, engine, signals, watch)
         criteria = Criteria.of(settings, plan.job.usual_metrics)
         keep_best = KeepBest(settings.best.keep, criteria.best, evaluator, start.best_models, point)
+        names: dict[str, list[str] | None] = {}
         if status == "running":
             # Most mistakes show here, while no folder has been made and no step taken.
             engine.runner.prepare(source)
@@ -79,7 +80,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             actions=make_actions(settings, criteria, keep_best, evaluator, engine, run, point.actions),
             checkpointer=checkpointer, loggers=Loggers(loggers),
             signals=signals, watch=watch, until=settings.until, rows_every=settings.eval_freq,
-            unfinished=point.unfinished, while_waiting=prepare_short_batches,
+            pending=point.pending, while_waiting=prepare_short_batches, names=MetricNames(names),
         ).run()  # fmt: skip
     return run
 
@@ -122,7 +123,7 @@ def _loggers(plan: Plan, settings: Settings, start: resume.Start, criteria: Crit
     loggers: list[Logger] = []
     point = start.point
     if store.log_dir:
-        first_new_step = point.done.steps + (point.done.steps > 0 and not point.unfinished)
+        first_new_step = point.done.steps + (point.done.steps > 0 and not point.pending)
         loggers.append(JsonFiles(store.log_dir, start.hparams, point.history))
         loggers.append(TensorBoard(store.log_dir, start.hparams, point.history, first_new_step))
     if settings.progress:

@@ -49,6 +49,10 @@ def refuse_nan(graph: Graph, host_arrays: Arrays, step: int) -> None:
             raise Diverged(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {step}.")
 
 
+def _about(best: BestModel) -> dict[str, Json]:
+    return {name: value for name, value in asdict(best).items() if name != "path"}
+
+
 class Checkpointer:
     """Hands the best models, the user's periodic checkpoints and the automatic resume points to the store.
 
@@ -74,9 +78,7 @@ class Checkpointer:
 
     def keep_best(self, ranking: Ranking) -> BestModel | None:
         """Gives the best model with its path."""
-        new = None
-        if ranking.new is not None:
-            new = (ranking.new[1], {name: value for name, value in asdict(ranking.new[0]).items() if name != "path"})
+        new = ranking.new and (ranking.new[1], _about(ranking.new[0]))
         cluster.together(lambda: self.store.keep_best(ranking.steps, new))
         return ranking.best and replace(ranking.best, path=self.store.path_of_best(ranking.best.step))
 
@@ -115,6 +117,6 @@ class Checkpointer:
         self.store.save_point(kind, keep, arrays, about, list(point.history))
 
     def _close(self, run: RunState, *, discard_resume_points: bool) -> None:
-        best = run.best and {name: value for name, value in asdict(run.best).items() if name != "path"}
+        best = run.best and _about(run.best)
         outcome = {"status": run.status, "done": run.done._asdict(), "epoch": run.epoch, "best": best}
         self.store.close(outcome | {"identity": self._identity()}, run.history, discard_resume_points)

@@ -19,7 +19,6 @@ class Feed:
 
     def __init__(self, source: Source, cursor: Cursor, engine: Engine, signals: Signals, watch: Stopwatch) -> None:
         self.source, self.cursor, self._engine, self._signals, self._watch = source, cursor, engine, signals, watch
-        self.is_reading = False  # stays set if the loader raises
         self._blocks: Iterator[Block] | None = None
         self._block: Block | None = None
         self.arrays: Arrays = []
@@ -29,11 +28,9 @@ class Feed:
         """The block that has the next batch at `slot`, or None if the epoch turns out to have ended."""
         if self._block is None:
             with self._watch("stepping"):
-                self.is_reading = True
                 with self._signals.interruptible():
                     self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.capacity)
                     block = next(self._blocks, None)
-                self.is_reading = False
                 if block is not None:
                     self._block, self.arrays, self.slot = block, self._engine.runner.put(block), 0
                 elif self.cursor.batches == 0:

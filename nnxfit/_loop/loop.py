@@ -15,9 +15,9 @@ from nnxfit._loop.checkpointer import Checkpointer, Diverged, Snapshot
 from nnxfit._loop.feed import Feed
 from nnxfit._loop.loggers import Loggers, Status
 from nnxfit._loop.period import Period, Progress, crossed, fraction_done, reached, steps_to_next
-from nnxfit._loop.resume_point import ResumePoint, Unfinished
+from nnxfit._loop.resume_point import PendingActions, ResumePoint
 from nnxfit._loop.signals import Interrupted, Signals
-from nnxfit._loop.state import Boundary, RunState
+from nnxfit._loop.state import Boundary, MetricNames, RunState
 from nnxfit._loop.timer import Timer
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -29,20 +29,21 @@ class Loop:
 
     Args:
         rows_every: the history gets a row this often, and at the end of each epoch.
-        unfinished: the step whose actions a resumed run must first do again.
+        pending: the step whose actions a resumed run must first do again.
         while_waiting: host work to do once, when the device is first busy.
     """
 
     def __init__(
         self, run: RunState, engine: Engine, feed: Feed, *, actions: Sequence[Action], checkpointer: Checkpointer,
         loggers: Loggers, signals: Signals, watch: Stopwatch, until: Period, rows_every: Period,
-        unfinished: Unfinished | None, while_waiting: Callable[[], None],
+        pending: PendingActions | None, while_waiting: Callable[[], None], names: MetricNames,
     ) -> None:  # fmt: skip
         self._run, self._engine, self._feed, self._actions = run, engine, feed, actions
         self._checkpointer, self._loggers, self._signals, self._watch = checkpointer, loggers, signals, watch
-        self._until, self._rows_every, self._unfinished = until, rows_every, unfinished
+        self._until, self._rows_every, self._pending = until, rows_every, pending
         self._periods = [until, rows_every, *checkpointer.periods, *(each.every for each in actions if each.every)]
-        self._while_waiting = [while_waiting]
+        self._while_waiting: Callable[[], None] | None = while_waiting
+        self._names = names
         self._before_actions: Snapshot | None = None  # what a resume point holds if an action fails
         self._reported: tuple[float, Totals | None] = (0.0, None)
 
@@ -69,8 +70,8 @@ class Loop:
 
     def _train(self) -> None:
         run, timer = self._run, Timer(self._signals, self._run.done.seconds)
-        if self._unfinished or (run.status == "running" and reached(self._until, run.done)):
-            self._act(self._unfinished or self._wait(run.done))
+        if self._pending or (run.status == "running" and reached(self._until, run.done)):
+            self._act(self._pending or self._wait(run.done))
 
         while run.status == "running":
             before = run.done
@@ -83,8 +84,9 @@ class Loop:
             if run.done.epochs > before.epochs or any(crossed(each, before, run.done) for each in self._periods):
                 self._act(self._wait(before))
             elif finished_call:
-                if self._while_waiting:
-                    self._while_waiting.pop()()
+                work, self._while_waiting = self._while_waiting, None
+                if work is not None:
+                    work()
                 self._report_recent(*finished_call)
             if timer.signalled and run.status == "running":
                 raise Interrupted
@@ -93,45 +95,49 @@ class Loop:
         """Starts one call, which ends where the block does or where something is next due."""
         run, feed, done = self._run, self._feed, self._run.done
         count = size = 0
-        if block := feed.current():
-            size = block.spec.size
-            count = int(min(block.count - feed.slot, *(steps_to_next(each, done, size) for each in self._periods)))
-            run.epoch = feed.cursor.epoch
-            with self._watch("stepping"):
-                progress = self._fraction(np.arange(count), size)
-                self._engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
-        ends_epoch = feed.consume(count)
-        run.done = Progress(done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds)
+        with self._watch("stepping"):
+            if block := feed.current():
+                size = block.spec.size
+                count = int(min(block.count - feed.slot, *(steps_to_next(each, done, size) for each in self._periods)))
+                self._engine.get_ready(block.spec)
+            with self._signals.uninterruptible():
+                if block:
+                    run.epoch, progress = feed.cursor.epoch, self._fraction(np.arange(count), size)
+                    self._engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
+                epochs = done.epochs + feed.consume(count)
+                run.done = Progress(done.steps + count, epochs, done.samples + count * size, done.seconds)
 
-    def _wait(self, before: Progress) -> Unfinished:
+    def _wait(self, before: Progress) -> PendingActions:
         """Waits for the device, and reads the training metrics since the last row that had them."""
         totals, accumulator = self._totals(), self._engine.runner.accumulator
-        return Unfinished(before, accumulator.read(totals) if totals and accumulator else {})
+        return PendingActions(before, accumulator.read(totals) if totals and accumulator else {})
 
-    def _act(self, step: Unfinished) -> None:
+    def _act(self, step: PendingActions) -> None:
         """Does what is due at this step. If any action fails, none of them counts."""
         run, done = self._run, self._run.done
-        self._unfinished = step
+        self._pending = step
         self._before_actions = self._snapshot()
-        at = run.boundary = Boundary(step.before, done, run.epoch, self._feed.cursor.batches, run.metrics)
+        at = run.boundary = Boundary(step.before, done, run.epoch, self._feed.cursor.batches, run.metrics, self._names)
+        at.is_last = reached(self._until, done)
+        due = [action for action in self._actions if action.is_due(at)]
         train = {f"train/{name}": value for name, value in step.train.items()}
         run.metrics.update(train)
-        due, at.is_last = [action for action in self._actions if action.is_due(at)], reached(self._until, done)
 
-        has_row = at.is_last or done.epochs > at.before.epochs or crossed(self._rows_every, at.before, done)
-        if has_row := has_row or any(action.stage == Stage.EVALUATE for action in due):
-            at.record("train", train)
+        ends_period = done.epochs > at.before.epochs or crossed(self._rows_every, at.before, done)
+        has_row = at.is_last or ends_period or any(action.stage == Stage.EVALUATE for action in due)
+        at.record("train", train if has_row else {})
         self._perform(Stage.EVALUATE, self._actions if at.is_last else due, at)
         self._perform(Stage.CALLBACK, due, at)
         self._perform(Stage.EARLY_STOP, due, at)
-        if stops := not at.is_last and any(cluster.gather(run.stop_requested)):
-            at.is_last = has_row = True  # so it is scored and saved as any last step is
+        stops = not at.is_last and any(cluster.gather(run.stop_requested))
+        if stops:  # this step is then scored and saved as any last step is
+            at.is_last = has_row = True
             at.record("train", train)
             self._perform(Stage.EVALUATE, [action for action in self._actions if action not in due], at)
         self._perform(Stage.RANK, due, at)
 
         run.status = "stopped" if stops else "finished" if at.is_last else "running"
-        run.boundary = self._unfinished = self._before_actions = None
+        run.boundary = self._pending = self._before_actions = None
         if has_row:
             self._engine.reset_totals()
             self._reported = (self._reported[0], None)
@@ -165,17 +171,20 @@ class Loop:
 
     def _abort(self, error: BaseException) -> None:
         """Saves a run that was cut short, and raises the error again unless a signal caused it."""
-        run = self._run
-        # A signal to the whole process group also ends a loader's workers, and the loader then raises.
-        signalled = isinstance(error, Interrupted) or (isinstance(error, Exception) and self._signals.interrupts_all)
-        # A second Ctrl-C can land between a call and its bookkeeping, but not while the actions or the loader run.
-        whole = isinstance(error, Interrupted | Exception) or self._before_actions is not None or self._feed.is_reading
-        trusted = whole and (signalled or cluster.all_know_of(error)) and not isinstance(error, Diverged)
+        run, signalled, diverged = self._run, isinstance(error, Interrupted), isinstance(error, Diverged)
         interrupted = signalled or isinstance(error, KeyboardInterrupt)
-        run.status = "diverged" if isinstance(error, Diverged) else "interrupted" if interrupted else "failed"
+        run.status = "diverged" if diverged else "interrupted" if interrupted else "failed"
+        # A second Ctrl-C can land between a step and the start of its actions, which a resume would then skip.
+        at_a_safe_place = isinstance(error, Interrupted | Exception) or self._before_actions is not None
+        all_stop = signalled or cluster.all_know_of(error)
+        if not (intact := self._engine.state.is_intact()):
+            error.add_note(
+                "The step failed on the device while it was overwriting the model's arrays, so they are lost. Load a "
+                "checkpoint, make the same call with resume=True, or build the model again."
+            )
+        saves = at_a_safe_place and all_stop and intact and not diverged and run.done.steps > 0
         try:
             with self._watch("saving"):
-                saves = trusted and run.done.steps > 0 and self._engine.state.is_intact()
                 self._checkpointer.abort(run, self._snapshot if saves else None)
         except Exception as failure:
             if signalled:
@@ -194,7 +203,7 @@ class Loop:
         point = ResumePoint(
             run.done, run.epoch, run.status if run.status in ("finished", "stopped") else None, repr(self._until),
             self._feed.cursor, engine.runner.looped, {each.key: each.state() for each in self._actions if each.key},
-            self._unfinished, engine.totals if self._unfinished else self._totals(), run.history,
+            self._pending, engine.totals if self._pending else self._totals(), run.history,
         )  # fmt: skip
         return Snapshot(point, engine.state.graph, list(engine.state.arrays))
 

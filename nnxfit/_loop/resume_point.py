@@ -21,8 +21,8 @@ from nnxfit._loop.period import Progress
 from nnxfit.data._source import Cursor
 
 
-class Unfinished(NamedTuple):
-    """A step whose actions did not all succeed, so that they are done again."""
+class PendingActions(NamedTuple):
+    """A step whose actions are still to be done. A resume point has one if they did not all succeed."""
 
     before: Progress
     train: dict[str, Metric]
@@ -39,7 +39,7 @@ class ResumePoint:
     cursor: Cursor = field(default_factory=Cursor)
     looped: bool | None = None
     actions: Mapping[str, Json] = field(default_factory=dict)
-    unfinished: Unfinished | None = None
+    pending: PendingActions | None = None
     totals: Totals | None = None
     history: Sequence[Row] = ()
 
@@ -48,10 +48,10 @@ def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> t
     """The arrays on the host, the state's first, and what goes into the manifest. All processes must call this."""
     arrays = dict(zip(_stored_paths(graph), state, strict=True))
     arrays |= {("totals", *path): array for path, array in by_path(point.totals).items()}
-    unfinished = point.unfinished
+    pending = point.pending
     loop = {name: getattr(point, name) for name in ("epoch", "ended", "until", "cursor", "looped", "actions")} | {
         "done": point.done._asdict(),
-        "unfinished": unfinished and [unfinished[0], {k: np.asarray(v).tolist() for k, v in unfinished[1].items()}],
+        "unfinished": pending and [pending[0], {k: np.asarray(v).tolist() for k, v in pending[1].items()}],
     }
     about = {
         "step": point.done.steps,
@@ -62,7 +62,7 @@ def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> t
     return dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True)), about
 
 
-def identity_of(checkpoint: SavedCheckpoint) -> Json:
+def saved_identity(checkpoint: SavedCheckpoint) -> Json:
     return checkpoint.about["identity"]
 
 
@@ -89,12 +89,12 @@ def decode(
     wanted = {path: None if shardings[i].is_fully_replicated else shardings[i] for path, i in fitting.items()}
     arrays = checkpoint.read(dict.fromkeys(path for path in types if path[0] == "totals") | wanted)
     loop, loaders = checkpoint.about["loop"], checkpoint.about["loaders"]
-    process = jax.process_index() if identity_of(checkpoint)["shares"] == jax.process_count() else 0
+    process = jax.process_index() if saved_identity(checkpoint)["shares"] == jax.process_count() else 0
     point = ResumePoint(
         **{name: loop[name] for name in ("epoch", "ended", "until", "looped", "actions")},
         done=Progress(**loop["done"]),
         cursor=Cursor(*loop["cursor"])._replace(state=loaders[process]),
-        unfinished=loop["unfinished"] and Unfinished(Progress(*loop["unfinished"][0]), loop["unfinished"][1]),
+        pending=loop["unfinished"] and PendingActions(Progress(*loop["unfinished"][0]), loop["unfinished"][1]),
         totals=_totals({path[1:]: np.asarray(arrays[path]) for path in types if path[0] == "totals"}),
         history=checkpoint.history(),
     )

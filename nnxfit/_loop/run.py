@@ -102,7 +102,7 @@ class Run:
                     f"4 channels, got {checks.brief(value)} of shape {array.shape}."
                 )
             if array.size == 1:
-                at.record("callbacks", {name: float(array.item())})
+                at.log(name, float(array.item()))
             else:
                 at.images[name] = array
 

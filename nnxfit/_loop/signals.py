@@ -24,6 +24,7 @@ class Signals:
         self.received = 0
         self._earlier: dict[int, Handler] = {}
         self._alone, self._interruptible = not cluster.several(), False
+        self._held_back: list[int] | None = None
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():  # only that thread may set handlers
@@ -39,19 +40,34 @@ class Signals:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
-    @property
-    def interrupts_all(self) -> bool:
-        """Whether a signal has come, and no other process must first agree to stop."""
-        return bool(self.received) and self._alone
-
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For waiting on a loader, which may hang. Nothing is half done here, so a signal acts at once."""
-        self._interruptible = True
+        """For waiting on a loader, which may hang. Nothing is half done here, so a signal acts at once.
+
+        With several processes it does not, since all must first agree to stop.
+        """
+        self._interruptible = self._alone
+        try:
+            if self.received and self._alone:
+                raise Interrupted
+            yield
+        except Exception as error:
+            if self.received and self._alone:  # a signal to the whole process group has ended the loader's workers
+                raise Interrupted from error
+            raise
+        finally:
+            self._interruptible = False
+
+    @contextmanager
+    def uninterruptible(self) -> Iterator[None]:
+        """For the moment in which a step has taken the model's arrays. Even a second Ctrl-C waits for its end."""
+        self._held_back = []
         try:
             yield
         finally:
-            self._interruptible = False
+            held_back, self._held_back = self._held_back, None
+            for number in held_back:
+                self._note(number, None)
 
     def deliver(self) -> None:
         """Does what the signal would have done. This returns if the program's own handler does."""
@@ -65,6 +81,9 @@ class Signals:
             raise SystemExit(128 + self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._held_back is not None:
+            self._held_back.append(number)
+            return
         if number == signal.SIGINT == self.received:
             self.received = 0
             raise KeyboardInterrupt
@@ -73,7 +92,7 @@ class Signals:
         if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
             self._earlier.setdefault(signal.SIGCHLD, handler)
             signal.signal(signal.SIGCHLD, lambda *_: None)
-        if self._interruptible and self._alone:
+        if self._interruptible:
             self._interruptible = False
             raise Interrupted
 

@@ -35,6 +35,22 @@ class Ranking(NamedTuple):
     new: tuple[BestModel, HostArrays] | None = None
 
 
+class MetricNames:
+    """Gives each source's metric a name that no other has in the run. `known` has the steps' own, by data set."""
+
+    def __init__(self, known: Mapping[str, list[str] | None]) -> None:
+        self._taken: dict[str, None] = {}
+        self._names: dict[tuple[str, str], str] = {}
+        for source, names in known.items():
+            for name in names or ():
+                self.of(source, f"{source}/{name}")
+
+    def of(self, source: str, name: str) -> str:
+        if (source, name) not in self._names:
+            self._names[source, name] = add_uniquely(self._taken, name, None)
+        return self._names[source, name]
+
+
 @dataclass
 class Boundary:
     """A step at which the host has waited for the device because something is due, and what is measured at it."""
@@ -44,23 +60,28 @@ class Boundary:
     epoch: int
     batches: int  # done in the present epoch
     latest: dict[str, Metric]  # every metric's latest value, which this step's own go into as well
+    names: MetricNames
     is_last: bool = False
     row: Row = field(default_factory=dict)
     images: dict[str, np.ndarray] = field(default_factory=dict)
     ranking: Ranking | None = None
-    _names: dict[tuple[str, str], str] = field(default_factory=dict)
+    callback: str = ""  # the one that is running
+    _logged_by: dict[str, str] = field(default_factory=dict)
 
     def record(self, source: str, values: Mapping[str, Metric]) -> None:
-        """Adds to the row. A source may replace its own value, and never another's."""
         for given, value in values.items():
-            name = self._names.get((source, given)) or add_uniquely(self.row, given, value)
-            self._names[source, given] = name
+            name = self.names.of(source, given)
             self.row[name] = self.latest[name] = value.tolist() if isinstance(value, np.ndarray) else value
+
+    def log(self, name: str, value: float) -> None:
+        """Callbacks may take turns with a name, and may not overwrite each other at one step."""
+        is_first = self._logged_by.setdefault(name, self.callback) == self.callback
+        self.record("callbacks" if is_first else self.callback, {name: value})
 
 
 @dataclass
 class RunState:
-    """The loop alone writes this, and `Run` shows it."""
+    """The loop writes this, and `Run` shows it. `Run.stop` only makes a request, and `Run.log` adds to the boundary."""
 
     model: nnx.Module | None = None
     optimizer: Optimizers | None = None

@@ -1,7 +1,6 @@
 """The time and any signal, as all processes agree on them."""
 
 import time
-from collections.abc import Callable
 
 from nnxfit._base import cluster
 from nnxfit._loop.signals import Signals
@@ -12,14 +11,14 @@ _SECONDS_BETWEEN_AGREEMENTS = 0.25
 class Timer:
     """With several processes, agreeing waits for the devices. So it happens at steps planned in common."""
 
-    def __init__(self, signals: Signals, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._signals, self._clock, self._origin = signals, clock, clock() - seconds
+    def __init__(self, signals: Signals, seconds: float) -> None:
+        self._signals, self._origin = signals, time.monotonic() - seconds
         self._alone = not cluster.several()
         self._step, self._stride = 0, 0
         self.seconds, self.signalled = seconds, False
 
     def read(self, step: int) -> None:
-        seconds, signal = self._clock() - self._origin, self._signals.received
+        seconds, signal = time.monotonic() - self._origin, self._signals.received
         if not self._alone:
             if step < self._step + self._stride:
                 return

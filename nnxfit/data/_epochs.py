@@ -37,7 +37,7 @@ class EpochHooks:
                 stacklevel=1,
             )
         self._on_begin, self._on_end = _hook(loader, "on_epoch_begin"), _hook(loader, "on_epoch_end")
-        self._begun = self._ended = 0
+        self._begun = self._ended = self._read_through = 0
 
     @property
     def exist(self) -> bool:
@@ -51,22 +51,28 @@ class EpochHooks:
     def begin(self, epoch: int) -> None:
         """After a resume, this first goes through the hooks of the epochs that are done."""
         while self._begun < epoch:
-            self.end()
+            self._end()
             self._begun += 1
             for part, first in self._counted:
                 part.set_epoch(first + self._begun - 1)
             if self._on_begin:
                 self._on_begin()
 
-    def end(self) -> None:
-        if self._ended < self._begun and self._on_end:
-            self._on_end()
-        self._ended = self._begun
+    def note_end(self) -> None:
+        """The hook itself waits for the next `begin` or for `close`, where a failure costs no step."""
+        self._read_through = self._begun
 
     def close(self) -> None:
         """Leaves the loader at the epoch that it came with, so that a resume counts from the same one."""
+        if self._read_through == self._begun:
+            self._end()
         for part, first in self._counted:
             part.set_epoch(first)
+
+    def _end(self) -> None:
+        is_open, self._ended = self._ended < self._begun, self._begun
+        if is_open and self._on_end:
+            self._on_end()
 
 
 def _own_epoch(part: Data) -> int:

@@ -91,7 +91,7 @@ class Source:
 
     def end_epoch(self) -> Json:
         """Gives the state of the cursor that starts the next epoch."""
-        self.hooks.end()
+        self.hooks.note_end()
 
     def close(self) -> None:
         self.hooks.close()

@@ -83,17 +83,14 @@ def explaining_injection(tx: optax.GradientTransformation) -> Iterator[None]:
         yield
     except TypeError as error:
         for injection in injections:
-            if isinstance(error, jax.errors.JAXTypeError) or "concrete values" in str(error):
-                given = injection["numeric_hps"]
-                suspects = [k for k, v in given.items() if isinstance(v, int | np.integer)] or list(given)
-            elif "Tracer' object is not callable" in str(error):
-                suspects = list(injection["sched_hps"])
-            else:
-                raise
+            given = injection["numeric_hps"]
+            suspects = [k for k, v in given.items() if isinstance(v, int | np.integer)] + list(injection["sched_hps"])
+            if isinstance(error, jax.errors.JAXTypeError):
+                suspects = suspects or list(given)
             if static := tuple(name for name in suspects if name != "learning_rate"):
                 factory = getattr(injection["inner_factory"], "__name__", "factory")
                 raise ValueError(
-                    f"inject_hyperparams turns the arguments of {factory} into arrays, and under jit {factory} needs "
+                    f"inject_hyperparams turns the arguments of {factory} into arrays, and under jit it may need "
                     f"some of {static} as they were given. Write "
                     f"optax.inject_hyperparams({factory}, static_args={static})."
                 ) from error

@@ -151,7 +151,9 @@ def test_keras_hooks(with_keras, monkeypatch):
         expected += flat(loader[i] for i in range(len(loader)))
         loader.on_epoch_end()
     assert_reshuffles_and_resumes(Shuffling, expected)
-    scored = Shuffling()
+    trained, scored = Shuffling(), Shuffling()
+    order(trained)
+    assert trained.order.tolist() == loader.order.tolist()
     evaluate(Diary(), scored)
     assert scored.shift == 0
 

@@ -7,7 +7,19 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Net, assert_same, bare_fit, blobs, cross_entropy, in_batches, plain_loop, quiet_fit, weights
+from helpers import (
+    Crash,
+    Net,
+    assert_same,
+    bare_fit,
+    blobs,
+    cross_entropy,
+    in_batches,
+    linear,
+    plain_loop,
+    quiet_fit,
+    weights,
+)
 
 import nnxfit
 from nnxfit import Callback, Period
@@ -72,6 +84,31 @@ def test_the_users_own_reference_works_in_a_callback_and_in_a_loader():
     assert_same(model, plain, 1e-5)
 
 
+def test_a_loader_may_keep_arrays_of_the_model():
+    model, kept = Net(), []
+
+    def loader():
+        teacher = nnx.clone(model)
+        kept.append((teacher, weights(teacher)))
+        return ((x, np.asarray(teacher(x)).argmax(-1)) for x, _ in BATCHES * 3)
+
+    bare_fit(model, loader, None, optax.sgd(0.1), num_epochs=3, steps_per_call=2)
+    for teacher, before in kept:
+        assert_same(teacher, before)
+
+
+def test_a_callback_that_fails_after_changing_the_structure_leaves_a_working_model():
+    def replace_head(run):
+        run.model.head = linear(8, 5, use_bias=False)
+        raise Crash
+
+    model = Net()
+    with pytest.raises(Crash):
+        quiet_fit(model, DATA, callbacks=[Callback(replace_head, every=1)])
+    assert model(DATA[0]).shape == (50, 5)
+    assert quiet_fit(Net(), DATA, resume=True).step == 100
+
+
 def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
     model = Net()
     start, before = nnx.clone(model), weights(model)
@@ -79,7 +116,8 @@ def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
     def loss_fn(logits, labels):
         return cross_entropy(logits, labels) + 0 * model.head.kernel[...].sum()
 
-    run = bare_fit(model, BATCHES, BATCHES, optax.sgd(0.1), loss_fn, 3)
+    with pytest.warns(UserWarning, match="closes over the model that is being trained"):
+        run = bare_fit(model, BATCHES, BATCHES, optax.sgd(0.1), loss_fn, 3)
     assert_same(start, before)
     assert_same(run.model, bare_fit(Net(), BATCHES, None, optax.sgd(0.1), num_epochs=3).model, 1e-6)
 

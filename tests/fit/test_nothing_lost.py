@@ -128,6 +128,33 @@ def test_metric_names_never_collide():
     assert set(range(1, 10)) <= {points[0][1] for points in series.values()}
 
 
+def test_a_callback_never_writes_into_the_series_of_a_step_or_of_another_callback():
+    def logging(value):
+        return Callback(lambda run: run.log({"test/loss": -1, "x": value}), every=1)
+
+    with pytest.warns(UserWarning, match="Two metrics are named"):
+        run = train(epochs=4, eval_freq=2, best=nnxfit.Best("loss"), callbacks=[logging(1), logging(2)])
+    assert [row["epoch"] for row in run.history if row.get("test/loss", 0) > 0] == [2, 4] and run.best.value > 0
+    assert all((row["x"], row["x'"], row["test/loss'"]) == (1, 2, -1) for row in run.history)
+
+
+def test_after_a_signal_no_loader_is_waited_on_and_no_error_is_swallowed():
+    def terminate(run):
+        signal.raise_signal(signal.SIGTERM)
+
+    epochs = []
+
+    def loader():
+        epochs.append(1)
+        return iter(BATCHES)
+
+    with pytest.raises(SystemExit):
+        train(data=loader, callbacks=[Callback(terminate, every=1)])
+    assert epochs == [1]
+    with pytest.raises(KeyError):
+        train(log_name="bug", callbacks=[Callback(lambda run: terminate(run) or {}["x"], every=1)])
+
+
 @pytest.mark.parametrize("hangs_in", ["training", "scoring"])
 def test_a_hung_loader_can_be_interrupted_and_the_run_resumes(hangs_in):
     calls = []

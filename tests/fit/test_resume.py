@@ -309,7 +309,7 @@ def test_slow_saves_are_spaced_to_a_small_share_of_the_run():
     saver = Slow(SimpleNamespace(ckpt_dir=Path()), dict, None, 0, keeps_last=False, clock=lambda: now[0])
     while now[0] < 3000:
         now[0] += 30
-        saver.save_if_due(Boundary(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), 1, 0, {}), None)
+        saver.save_if_due(Boundary(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), 1, 0, {}, None), None)
     assert 0.02 < 4 * len(saved) / now[0] < 0.05
 
 
