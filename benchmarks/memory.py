@@ -41,7 +41,7 @@ def plain_loop(model):
         state = jax.block_until_ready(jitted(state, *DATA))
 
 
-def run(job, width, name):
+def run(job, width):
     """The most bytes of live arrays that a callback has seen."""
     model, seen = build(width), [0]
     if job == "plain loop":
@@ -52,7 +52,7 @@ def run(job, width, name):
         nnxfit.Callback(lambda run: run.model and seen.append(live_bytes()), every=1),
     )
     nnxfit.fit(
-        model, DATA, DATA, optax.adam(1e-4), num_epochs=3 if job == "resuming" else 2, batch_size=16, log_name=name,
+        model, DATA, DATA, optax.adam(1e-4), num_epochs=3 if job == "resuming" else 2, batch_size=16,
         callbacks=[look] if job == "callback" else [], ckpt_dir="checkpoints" if saves else None, log_dir=None,
         resume=saves, progress=False,
     )  # fmt: skip
@@ -60,15 +60,11 @@ def run(job, width, name):
 
 
 def measure(job, width):
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-    run(job, 8, "small")  # loads every library
-    base = peak()
     gc.collect()
     gc.disable()
-    live = run(job, width, "large")
-    print(json.dumps({"base": base, "peak": peak(), "live": live, "left": live_bytes()}))
+    live = run(job, width)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps({"peak": peak, "live": live, "left": live_bytes()}))
 
 
 def main():
@@ -91,13 +87,7 @@ def main():
             max(found[job]["peak"] for job in ("fit", "callback")),
             found["plain loop"]["peak"],
         ),
-        **{
-            f"what {job} adds to the peak of a tiny run, against the state": (
-                found[job]["peak"] - found[job]["base"],
-                state,
-            )
-            for job in ("saving", "resuming")
-        },
+        **{f"peak resident memory while {job}, against the state": (found[job]["peak"], state) for job in JOBS[-2:]},
         "live arrays after `fit`, with no garbage collection": (max(found[job]["left"] for job in JOBS[1:]), state),
     }
     for name, (size, against) in rows.items():
