@@ -82,11 +82,10 @@ class Graph:
         picked = by_path(nnx.filter_state(self._state, only))
         return [i for i, path in enumerate(self.paths) if path in picked]
 
-    def variables(self) -> list[tuple[int, nnx.Variable]]:
-        """Each Variable that holds one array, with that array's position."""
-        position = {path: i for i, path in enumerate(self.paths)}
-        named = ((tuple(map(str, path)), value) for path, value in nnx.to_flat_state(self._state))
-        return [(position[p], v) for p, v in named if p in position and isinstance(v, nnx.Variable)]
+    def variables(self) -> dict[KeyPath, nnx.Variable]:
+        """The objects' own Variables. One that holds a single array has that array's path."""
+        found = by_path(self._state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        return {path: node for path, node in found.items() if isinstance(node, nnx.Variable)}
 
     def merge(self, arrays: Arrays) -> Node:
         """New objects that hold `arrays`."""

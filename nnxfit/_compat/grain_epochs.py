@@ -11,8 +11,8 @@ import numpy as np
 from nnxfit._base.checks import instance_of
 from nnxfit._base.types import Data, RawItem
 
-# grain reads 500 items ahead, which suits examples. Batches need only keep its 16 threads busy.
-_EXAMPLES_AHEAD, _BATCHES_AHEAD = 500, 16
+# Enough to keep grain's 16 threads busy. With its own 500, the statistics that it keeps can cost more than reading.
+_EXAMPLES_AHEAD, _BATCHES_AHEAD = 64, 16
 _SEED_STRIDE = 0x9E3779B9
 
 

@@ -60,8 +60,9 @@ class Layout:
         if self.mesh is None:
             return [self.everywhere] * len(graph.arrays)
         specs = [devices.spec_of(array) for array in graph.arrays]
-        for i, variable in graph.variables():
-            declared = variable.get_metadata().get("out_sharding") or ()
+        variables = graph.variables()
+        for i, path in enumerate(graph.paths):
+            declared = (variables[path].get_metadata().get("out_sharding") if path in variables else None) or ()
             fits = isinstance(declared, tuple | PartitionSpec) and len(declared) <= np.ndim(graph.arrays[i])
             if specs[i] is None and fits and any(declared) and self._has_axes(declared):
                 specs[i] = PartitionSpec(*declared)

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from nnxfit._base import devices, modes
-from nnxfit._base.graph import Arrays, Graph, by_path, is_key, require_concrete, without_sown
+from nnxfit._base.graph import Arrays, Graph, is_key, require_concrete, without_sown
 from nnxfit._base.types import Optimizers
 from nnxfit._engine.layout import Layout
 
@@ -28,9 +28,9 @@ class TrainState:
         self, model: nnx.Module, optimizer: Optimizers, set_mode: Callable[[nnx.Module], None], layout: Layout
     ) -> None:
         self.model, self.optimizer, self._set_mode, self._layout = model, optimizer, set_mode, layout
-        self._structure_as_given = Graph((model, optimizer)).structure
         self.graph, self.arrays = self._read()
-        self._variables = self._find_variables()
+        as_given = Graph((model, optimizer))
+        self._structure_as_given, self._variables = as_given.structure, self._find_variables(as_given)
         self._private: set[int] = set()  # the positions of the arrays that have not been handed to the user's code
 
     def make_private(self, positions: Iterable[int]) -> None:
@@ -75,7 +75,7 @@ class TrainState:
             else:
                 graph, self.arrays = self._read()
                 self.graph = self.graph if graph.structure == self.graph.structure else graph
-            self._structure_as_given, self._variables = as_given.structure, self._find_variables()
+            self._structure_as_given, self._variables = as_given.structure, self._find_variables(as_given)
 
     def is_intact(self) -> bool:
         """False once a step has failed on the device, and taken its buffers with it."""
@@ -97,9 +97,8 @@ class TrainState:
         require_concrete(graph)
         return graph.without_arrays(), devices.place(graph.arrays, self._layout.shardings(graph, trains=True))
 
-    def _find_variables(self) -> dict[int, nnx.Variable]:
+    def _find_variables(self, as_given: Graph) -> dict[int, nnx.Variable]:
         """The user's Variables that hold a plain array, by its position. The rest wait for `hand_over`."""
-        state = nnx.state((self.model, self.optimizer))
-        found = by_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-        held = ((i, found.get(path)) for i, path in enumerate(self.graph.paths))
-        return {i: v for i, v in held if isinstance(v, nnx.Variable) and not is_key(v.get_raw_value())}
+        found = as_given.variables()
+        held = {i: found[path] for i, path in enumerate(self.graph.paths) if path in found}
+        return {i: variable for i, variable in held.items() if not is_key(variable.get_raw_value())}
