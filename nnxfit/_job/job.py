@@ -1,6 +1,6 @@
 """The description of a job: which step each data set gets, and what its batches mean."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -104,15 +104,9 @@ class Planner:
         tracer = Tracer(self._model, self._layout, lambda model: set_train_mode(model, wrt))
         described = self._describe_labelled(tracer, trained + uses, train_step, loss_fn)
 
-        objectives: dict[Objective, list[Use]] = {objective: trained} if objective else {}
-        for use, score in zip(uses, scores, strict=True):
-            if score is not None and (score is objective or own_steps.is_objective(score)):
-                objectives[score] = [*objectives.get(score, ()), use]
-        classifiers: dict[Source, Classifier | None] = {}
-        for function, its_uses in objectives.items():
-            for group in by_form(its_uses):
-                found = own_steps.find_classifier(tracer, function, group, wants_accuracy=self._wants_accuracy)
-                classifiers |= {use.source: found for use in group}
+        classifiers = self._find_classifiers(
+            tracer, zip(trained + uses, [objective] * len(trained) + scores, strict=True)
+        )
 
         def task_of(source: Source) -> Task | None:
             if source in described:
@@ -139,10 +133,9 @@ class Planner:
         main = (trained + uses)[0].source
         task = task_of(main)
         ranked = task_of(uses[0].source) if uses else None
+        step = for_training(_step(train_step, described.get(main)), task) if training else None
         return Job(
-            Work(main, for_training(_step(train_step, described.get(main)), task), check_of(main))
-            if training
-            else None,
+            Work(main, step, check_of(main)) if step else None,
             tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
             # Most tags are absent, so their accuracy is high for a model that has learnt nothing.
             ("loss", "accuracy") if ranked and ranked.form == "tags" else ("accuracy", "loss"),
@@ -164,6 +157,21 @@ class Planner:
         if isinstance(train_step, NaturalStep) and train_step.loss_fn and train_step.loss_fn.function is not loss_fn:
             return describe(_as_loss(train_step.loss_fn.function), uses[:1]) | describe(_as_loss(loss_fn), uses[1:])
         return describe(_as_loss(loss_fn), uses)
+
+    def _find_classifiers(
+        self, tracer: Tracer, uses: Iterable[tuple[Use, EvalStep | None]]
+    ) -> dict[Source, Classifier | None]:
+        """An entry for each data set whose function is an objective."""
+        objectives: dict[int, tuple[Objective, list[Use]]] = {}  # by id, since a callable may not be hashable
+        for use, function in uses:
+            if function is not None and (use.trains or id(function) in objectives or own_steps.is_objective(function)):
+                objectives.setdefault(id(function), (function, []))[1].append(use)
+        found: dict[Source, Classifier | None] = {}
+        for objective, its_uses in objectives.values():
+            for group in by_form(its_uses):
+                classifier = own_steps.find_classifier(tracer, objective, group, wants_accuracy=self._wants_accuracy)
+                found |= {use.source: classifier for use in group}
+        return found
 
     def _facts(self, described: list[Described], task: Task | None) -> dict[str, str]:
         if not described:

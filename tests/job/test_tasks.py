@@ -1,6 +1,7 @@
 """What is measured follows from the loss and from all the labels, and its numbers are NumPy's."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -408,6 +409,18 @@ def test_a_mean_whose_shapes_do_not_agree_names_both():
         evaluate(linear(), data, step(lambda mask: mask))
     for count in (lambda mask: jnp.broadcast_to(mask, X.shape), lambda mask: 6 * mask.sum()):
         assert evaluate(linear(), data, step(count))["size"] == pytest.approx(X[Y > 0].mean(), rel=1e-5)
+
+
+def test_an_objective_may_be_an_object_that_has_no_hash_and_an_optional_clock():
+    @dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, model, batch, clock=None):
+            return self.factor * objective(model, batch, clock)
+
+    run = bare_fit(Net(), DATA, DATA, num_epochs=1, train_step=gradient_step(Scaled(2)))
+    assert run.metrics["test/loss"] == pytest.approx(2 * numpy_scores(run.model(X), Y)["loss"])
 
 
 def test_evaluate_scores_an_objective_as_fit_does():
