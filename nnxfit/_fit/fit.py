@@ -121,10 +121,11 @@ def fit(
         why_plain=checked.why_plain(engine),
         progress=progress,
     )
-    checked.require_agreement(model, settings)
-    plan = make_plan(
-        model, train_ds, optimizer, settings, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step, mesh=mesh
-    )
-    run = train(plan, settings, signals, watch)
+    with signals.during_setup():
+        checked.require_agreement(model, settings)
+        plan = make_plan(
+            model, train_ds, optimizer, settings, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step, mesh=mesh
+        )
+        run = train(plan, settings, signals, watch)
     signals.deliver()
     return run

@@ -1,5 +1,7 @@
 """What must stay the same when a run resumes, and what may change with a warning."""
 
+import os
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -35,7 +37,26 @@ def identity_of(plan: Plan, settings: Settings) -> dict[str, Json]:
         "optax": optax.__version__,
         "devices": [jax.__version__, jax.default_backend(), jax.device_count()],
         "engine": "nnx.jit" if settings.why_plain else "auto",
+        "rounding": _rounding(),
     }
+
+
+def _rounding() -> dict[str, str]:
+    """What else decides the last bits of a step."""
+    flags = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if re.search("determin|autotune", flag)]
+    return {
+        "device kind": ", ".join(sorted({device.device_kind for device in jax.devices()})),
+        "determinism in XLA_FLAGS": " ".join(sorted(flags)) or "not set",
+        "jax_default_matmul_precision": str(jax.config.jax_default_matmul_precision),
+    }
+
+
+def changes_of_rounding(there: Json, here: Json) -> list[str]:
+    was, now = ([*each["devices"], each.get("engine", "auto")] for each in (there, here))
+    found = [] if was == now else [f"JAX version, backend, device count and engine were {was} and are {now}"]
+    earlier = there.get("rounding", {})  # format 1 has none
+    changed = {name: value for name, value in here["rounding"].items() if earlier.get(name, value) != value}
+    return found + [f"{name} was {earlier[name]} and is {value}" for name, value in changed.items()]
 
 
 def injected_values(optimizer: Optimizers) -> dict[str, float]:

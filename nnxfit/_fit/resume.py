@@ -18,7 +18,7 @@ from nnxfit._checkpoint import format, runs
 from nnxfit._checkpoint.format import SavedCheckpoint
 from nnxfit._checkpoint.model import fill
 from nnxfit._checkpoint.store import find_history
-from nnxfit._fit.identity import changes_of_job, changes_of_optimizer, true_hparams, warn
+from nnxfit._fit.identity import changes_of_job, changes_of_optimizer, changes_of_rounding, true_hparams, warn
 from nnxfit._fit.load_run import load_run
 from nnxfit._fit.plan import Plan
 from nnxfit._fit.settings import Settings
@@ -170,12 +170,8 @@ def _takes_new_value(name: str, saved: np.ndarray | jax.Array, there: Json, here
 
 
 def _cursor(cursor: Cursor, source: Source, there: Json, here: Json) -> Cursor:
-    was, now = ([*each["devices"], each.get("engine", "auto")] for each in (there, here))
-    if was != now:
-        warn(
-            f"The run's JAX version, backend, device count and engine were {was} and are {now}, so it goes on within "
-            "rounding error and not bit for bit."
-        )
+    if changes := changes_of_rounding(there, here):
+        warn(f"The run's {', and its '.join(changes)}, so it goes on within rounding error and not bit for bit.")
     if there["shares"] != here["shares"]:
         warn(f"The data is shared out between the processes in another way, so epoch {cursor.epoch} starts over.")
         return Cursor(cursor.epoch)

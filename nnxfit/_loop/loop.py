@@ -69,11 +69,14 @@ class Loop:
             self._loggers.send_alone(finish=(replace(self._status(), resumable=resumable),))
 
     def _train(self) -> None:
-        run, timer = self._run, Timer(self._signals, self._run.done.seconds)
+        run, timer = self._run, Timer(self._signals, self._run.done.steps, self._run.done.seconds)
         if self._pending or (run.status == "running" and reached(self._until, run.done)):
             self._act(self._pending or self._wait(run.done))
 
+        timer.read(run.done.steps)
         while run.status == "running":
+            if timer.signalled:
+                raise Interrupted
             before = run.done
             self._start_steps()
             with self._watch("stepping"):
@@ -88,8 +91,6 @@ class Loop:
                 if work is not None:
                     work()
                 self._report_recent(*finished_call)
-            if timer.signalled and run.status == "running":
-                raise Interrupted
 
     def _start_steps(self) -> None:
         """Starts one call, which ends where the block does or where something is next due."""

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 
+import jax
+
 from nnxfit._base import cluster
+from nnxfit._compat.sigterm import NativeHandler
 
 Handler = Callable[[int, FrameType | None], object] | int
 
@@ -25,20 +28,31 @@ class Signals:
         self._earlier: dict[int, Handler] = {}
         self._alone, self._interruptible = not cluster.several(), False
         self._held_back: list[int] | None = None
+        self._native: NativeHandler | None = None
+
+    @contextmanager
+    def during_setup(self) -> Iterator[None]:
+        """Until the first step a signal acts as usual, unless a handler in C, such as JAX's, would swallow it."""
+        if (native := NativeHandler()).exists():
+            self._native = native
+            self._install(signal.SIGTERM)
+        try:
+            yield
+        finally:
+            self.__exit__()
 
     def __enter__(self) -> "Signals":
-        if threading.current_thread() is threading.main_thread():  # only that thread may set handlers
-            _installed().append(self)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    self._earlier[number] = signal.signal(number, self._note) or signal.SIG_DFL
+        self._install(signal.SIGINT)
+        self._install(signal.SIGTERM)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self in _installed():
             _installed().remove(self)
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
+            for number, handler in self._earlier.items():
+                signal.signal(number, handler)
+            if self._native:
+                self._native.restore()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -80,6 +94,13 @@ class Signals:
         else:
             raise SystemExit(128 + self.received)
 
+    def _install(self, number: int) -> None:
+        is_main = threading.current_thread() is threading.main_thread()  # only that thread may set handlers
+        if is_main and number not in self._earlier and signal.getsignal(number) != signal.SIG_IGN:
+            self._earlier[number] = signal.signal(number, self._note) or signal.SIG_DFL
+            if self not in _installed():
+                _installed().append(self)
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._held_back is not None:
             self._held_back.append(number)
@@ -88,6 +109,8 @@ class Signals:
             self.received = 0
             raise KeyboardInterrupt
         self.received = number
+        if number == signal.SIGTERM and self._native and jax.distributed.is_initialized():
+            self._native.call()  # JAX tells all processes of the preemption
         # PyTorch raises from this handler, wherever we are, when the same signal has ended a loader's workers.
         if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
             self._earlier.setdefault(signal.SIGCHLD, handler)

@@ -9,12 +9,12 @@ _SECONDS_BETWEEN_AGREEMENTS = 0.25
 
 
 class Timer:
-    """With several processes, agreeing waits for the devices. So it happens at steps planned in common."""
+    """With several processes, they agree a few times a second, at steps that they plan in common."""
 
-    def __init__(self, signals: Signals, seconds: float) -> None:
+    def __init__(self, signals: Signals, step: int, seconds: float) -> None:
         self._signals, self._origin = signals, time.monotonic() - seconds
         self._alone = not cluster.several()
-        self._step, self._stride = 0, 0
+        self._step, self._stride = step, 0
         self.seconds, self.signalled = seconds, False
 
     def read(self, step: int) -> None:
