@@ -14,8 +14,9 @@ from nnxfit._base import checks, cluster, devices, graph, modes, text
 from nnxfit._base.files import DamagedError, PathLike, local_path, require_writable
 from nnxfit._base.graph import Graph, name_of, require_concrete, without_intermediates
 from nnxfit._base.types import Shape
-from nnxfit._checkpoint import format, runs, storage
+from nnxfit._checkpoint import format, partial, runs, single_file, storage
 from nnxfit._checkpoint.find import find, passed_over
+from nnxfit._checkpoint.port import Ported, Rename
 from nnxfit._checkpoint.storage import Types
 from nnxfit._compat import orbax_files
 
@@ -23,26 +24,38 @@ M = TypeVar("M", bound=nnx.Module)
 Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
-def save_ckpt(model: nnx.Module, path: PathLike) -> None:
-    """Saves the model's state as one checkpoint in the folder `path`.
+def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter = ...) -> None:
+    """Saves the model's state as one checkpoint: a file if `path` ends in `.safetensors`, else a folder.
 
     An earlier checkpoint there is replaced once the new one is whole, and files that you added to it stay.
     A folder that holds files and no checkpoint is refused.
+
+    Args:
+        only: an NNX filter of what to save. The checkpoint lists the rest, so `load_ckpt` needs no filter.
+
+    Example:
+        save_ckpt(model, "adapter.safetensors", only=nnx.LoRAParam)
     """
     checks.model(model, "save_ckpt(model, path)")
     folder = local_path("path", path)
     state = Graph(without_intermediates(model))
     require_concrete(state)
-    arrays = dict(zip(state.paths, devices.to_host(list(map(_as_array, state.arrays))), strict=True))
+    picked = partial.pick(state, only)
+    values = devices.to_host([_as_array(state.arrays[i]) for i in picked])
+    arrays = dict(zip([state.paths[i] for i in picked], values, strict=True))
+    about = {"kind": "model", "step": 0, **partial.about(state, picked)}
 
     def write() -> None:
         require_writable(folder.parent, advice := "Pass a path in a writable folder.")
+        if single_file.is_named(folder):
+            single_file.write(folder, arrays, about)
+            return
         format.recover(folder.resolve())
         if folder.exists():
             if folder.is_file() or (any(folder.iterdir()) and not (folder / format.MANIFEST).is_file()):
                 raise FileExistsError(f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
             require_writable(folder, advice)
-        format.write(folder, arrays, {"kind": "model", "step": 0})
+        format.write(folder, arrays, about)
 
     cluster.on_leader(write)
 
@@ -54,6 +67,7 @@ def load_ckpt(
     which: str | int = "best",
     only: nnx.filterlib.Filter = ...,
     missing_ok: bool = False,
+    rename: Rename | None = None,
 ) -> M:
     """Fills the model from a checkpoint, sets eval mode and returns it.
 
@@ -62,11 +76,18 @@ def load_ckpt(
     Args:
         model: the model to fill, which may come from `nnx.eval_shape`. Its arrays keep their sharding.
         ckpt_dir: a root of runs (the newest that has the checkpoint is taken, and named), a run's folder,
-            one checkpoint, or a plain orbax save of an NNX state. None loads nothing, with a warning.
+            one checkpoint, a safetensors file or its index, or a plain orbax save of an NNX state. None loads
+            nothing, with a warning.
         which: "best", "last" (the highest step on disk) or a step.
         only: an NNX filter of what to load. What it leaves out is reported.
         missing_ok: whether to return the model as it is when there is no checkpoint. One that cannot be read
             still raises.
+        rename: a dict from saved names, or their leading parts, to the model's, or a function of a saved name.
+            Names have dots between their parts. PyTorch's names and layouts within a layer need no renaming. In
+            place of a name, None skips the array, `(name, function)` converts it, and a list gives it to several.
+
+    Example:
+        load_ckpt(model, "from-pytorch.safetensors", rename={"fc1": "hidden", "fc2": "head"})
     """
     checks.model(model, "load_ckpt(model, ckpt_dir)")
     if ckpt_dir is None:
@@ -84,13 +105,14 @@ def load_ckpt(
     if path.name:
         with suppress(OSError):  # the folder may be read-only, or its writer may be doing the same
             format.recover(path.resolve())
-    if (folder := find(path, which)) is None:
+    folder = path if single_file.is_named(path) and path.is_file() else find(path, which)
+    if folder is None:
         if not missing_ok or path.is_file():
             raise FileNotFoundError(_missing(path, which))
         if path.is_dir() and not find(path, "last") and passed_over(path):
             warnings.warn(f"{_missing(path, which)} The model stays as it is.", stacklevel=2)
         return model
-    left_out = fill(model, folder, only)
+    left_out = fill(model, folder, only, rename)
     modes.set_mode(model, training=False)
     if folder != path and not (path / runs.RECORD).is_file():
         _say(f"Loaded {text.short_path(folder)}")
@@ -99,15 +121,22 @@ def load_ckpt(
     return model
 
 
-def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ...) -> list[str]:
-    """Loads what `only` picks, and returns the names of what it did not load."""
+def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rename: Rename | None = None) -> list[str]:
+    """Loads what `only` picks, and returns the names of what `only` left out."""
     state = Graph(without_intermediates(model))
-    picked = state.select(only)
-    if not picked and only is not ...:
-        raise ValueError(f"only={only!r} matches nothing among {text.some(map(name_of, state.paths), 8)}.")
-    source, stored_as = _open(folder, state)
+    picked = partial.pick(state, only)
+    saved, stored_as = _open(folder, state)
+    about = {} if isinstance(saved, storage.Reader) else saved.about
+    ported = None
+    if rename is not None or (isinstance(saved, single_file.SavedFile) and not about):
+        ported = Ported(saved, stored_as, rename, model, state)
+        stored_as = {path: path for path in ported.types}
+    source = ported or saved
     types = {path: source.types[stored] for path, stored in stored_as.items()}
-    if isinstance(source, storage.Reader):  # people often save their states without the random streams
+    unsaved = partial.left_out(about)
+    if only is ... or any(state.paths[i] in types for i in picked):
+        picked = [i for i in picked if state.paths[i] in types or state.paths[i] not in unsaved]
+    if ported or not about:  # people often save their states without the random streams
         streams = set(state.select(nnx.RngState))
         picked = [i for i in picked if i not in streams or state.paths[i] in types]
 
@@ -116,8 +145,9 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ...) -> l
     exact = {state.paths[i] for i in state.select(nnx.Param)}
     if found := differences(compared, wanted, exact):
         raise ValueError(
-            f"Checkpoint {text.short_path(folder)} does not fit this model: {text.some(found, separator='; ')}. Build "
-            "the model as it was saved, or load the rest with a filter, such as only=nnx.Not(nnx.PathContains('head'))."
+            f"Checkpoint {text.short_path(folder)} does not fit this model: {text.some(found, 200, '; ')}. Build "
+            "the model as it was saved, map its names with rename=, or load the rest with a filter, such as "
+            "only=nnx.Not(nnx.PathContains('head'))."
         )
     for i in set(range(len(state.paths))) - set(picked):
         if isinstance(state.arrays[i], jax.ShapeDtypeStruct):
@@ -128,8 +158,11 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ...) -> l
 
     loaded = source.read({stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked})
     changes = {i: jax.numpy.asarray(loaded[stored_as[state.paths[i]]]) for i in picked}
+    partial.warn_of_changes(state, changes, unsaved, text.short_path(folder))
     state.write(model, graph.replaced(state.arrays, changes))
-    return [name_of(path) for path in dict.fromkeys([*state.paths, *types]) if path not in wanted]
+    if ported and (transposed := wanted.keys() & ported.transposed):
+        _say(f"Transposed {text.counted(len(transposed), 'kernel')} from PyTorch's layout")
+    return [name_of(p) for p in dict.fromkeys([*state.paths, *types]) if p not in wanted and p not in unsaved]
 
 
 def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
@@ -154,8 +187,11 @@ def differences(there: Types, here: Types, exact: set[graph.KeyPath]) -> list[st
 
 def _open(
     folder: Path, state: Graph
-) -> tuple[format.SavedCheckpoint | storage.Reader, dict[graph.KeyPath, graph.KeyPath]]:
+) -> tuple[format.SavedCheckpoint | single_file.SavedFile | storage.Reader, dict[graph.KeyPath, graph.KeyPath]]:
     """A reader, and the stored path of each of the saved model's arrays."""
+    if folder.is_file():
+        file = single_file.SavedFile(folder)
+        return file, {path: path for path in file.types}
     if (folder / format.MANIFEST).is_file() or (folder.parent / runs.RECORD).is_file():
         ours = format.SavedCheckpoint(folder)
         if ours.has_optimizer:
@@ -199,7 +235,9 @@ def _missing(path: Path, which: str | int) -> str:
     if not path.exists():
         return f"No checkpoint at {path}: the path does not exist. Check it, or pass missing_ok=True."
     if path.is_file():
-        return f"No checkpoint at {path}: it is a file, and a checkpoint is a folder. Pass the checkpoint's folder."
+        return f"No checkpoint at {path}: it is a file, and a checkpoint is a folder or a .safetensors file."
+    if found := sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors")):
+        return f"No checkpoint at {path} itself. Pass a file in it: {text.some(map(text.short_path, found))}."
     if not find(path, "last") and (below := passed_over(path)):
         return f"No checkpoint at {path} itself. Pass one of those below it: {text.some(map(text.short_path, below))}."
     hint = "which='last' loads the newest that there is" if find(path, "last") else "train with this ckpt_dir first"

@@ -1,0 +1,62 @@
+"""A model's arrays in one safetensors file, each under its path with dots between the parts."""
+
+import json
+from pathlib import Path
+from urllib.parse import unquote
+
+import jax
+import numpy as np
+
+from nnxfit._base import devices, files, tensor_files
+from nnxfit._base.files import DamagedError
+from nnxfit._base.graph import KeyPath
+from nnxfit._base.types import Json
+from nnxfit._checkpoint import format, storage
+
+_ESCAPES = str.maketrans({"%": "%25", ".": "%2E"})
+
+
+def is_named(path: Path) -> bool:
+    return path.name.lower().endswith((tensor_files.SUFFIX, tensor_files.INDEX_SUFFIX))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(key.translate(_ESCAPES) for key in path)
+
+
+def write(path: Path, arrays: dict[KeyPath, np.ndarray], about: dict[str, Json]) -> None:
+    if path.name.lower().endswith(tensor_files.INDEX_SUFFIX):
+        raise ValueError(f"save_ckpt writes one file, and no index. Pass a path that ends in {tensor_files.SUFFIX}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, and a safetensors file cannot replace it. Pass a new name.")
+    ours = files.format_json({"format": format.VERSION, **about}, path.name)
+    tensor_files.write(path, {dotted(path): array for path, array in arrays.items()}, {"nnxfit": ours})
+
+
+class SavedFile:
+    """Anyone's safetensors, opened for reading. `about` is empty unless nnxfit wrote it."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = tensor_files.TensorFiles(path)
+        self._names = {tuple(map(unquote, name.split("."))): name for name in self._file.types}
+        self.types: storage.Types = {path: self._file.types[name] for path, name in self._names.items()}
+        self.from_pytorch = self._file.metadata.get("format") == "pt"
+        self.about: dict[str, Json] = {}
+        if "nnxfit" in self._file.metadata:
+            try:
+                self.about = dict(json.loads(self._file.metadata["nnxfit"]))
+            except (ValueError, TypeError, RecursionError):
+                raise DamagedError(f"{path} is damaged: nnxfit's metadata in it is not a JSON object.") from None
+            format.require_version(self.about, path)
+
+    def read(self, wanted: storage.Wanted) -> storage.Loaded:
+        largest_first = sorted(wanted, key=lambda path: -np.prod(self.types[path][0]))  # while memory is emptiest
+        return {path: placed(self.array(path), wanted[path]) for path in largest_first}
+
+    def array(self, path: KeyPath) -> np.ndarray:
+        return self._file.read(self._names[path])
+
+
+def placed(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Waits for the copy, so that the host's array is freed before the next is read."""
+    return jax.block_until_ready(devices.place([array], [sharding]) if sharding else devices.from_host([array]))[0]
