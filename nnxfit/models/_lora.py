@@ -1,0 +1,155 @@
+"""Low-rank adaptation (Hu et al., 2022), which leaves each weight of the model at its path."""
+
+import functools
+import math
+import warnings
+from collections import Counter
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nnxfit._base import checks, devices, text
+from nnxfit._base.types import Node, Shape
+from nnxfit._compat.classes import set_class
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def _adapted_call(layer: Node, inputs: jax.Array, out_sharding: Node = None) -> jax.Array:
+    """Adds `alpha / rank * x @ lora_a @ lora_b` to a linear layer's outputs."""
+    plain: Node = nnx.Linear if isinstance(layer, nnx.Linear) else nnx.LinearGeneral
+    outputs = plain.__call__(layer, inputs, out_sharding=out_sharding)
+    x, a, b = layer.promote_dtype((inputs, layer.lora_a[...], layer.lora_b[...]), dtype=layer.dtype)
+    axes = sorted(axis % x.ndim for axis in getattr(layer, "axis", (-1,)))
+    low = jnp.tensordot(x, a, (axes, range(len(axes))), precision=layer.precision)
+    # Under a scan, alpha is sliced with the weights or passed whole, and is the same all along the stack.
+    scale = layer.lora_alpha[...].ravel()[0] / len(b)
+    update = jnp.tensordot(low * scale.astype(low.dtype), b, 1, precision=layer.precision)
+    return outputs + update.astype(outputs.dtype)
+
+
+@functools.cache
+def _adapted(kind: type) -> type:
+    return type(kind)(f"Adapted{kind.__name__}", (kind,), {"__call__": _adapted_call, "__module__": __name__})
+
+
+AdaptedLinear, AdaptedLinearGeneral = _adapted(nnx.Linear), _adapted(nnx.LinearGeneral)  # pickle finds them here
+
+
+def add_lora(
+    model: M, *, rank: int, alpha: float | None = None, only: nnx.filterlib.Filter = None, rngs: nnx.Rngs
+) -> M:
+    """Adds adapters to linear layers, in place, and returns the model. Its outputs stay the same until they train.
+
+    Args:
+        rank: the rank of each layer's update.
+        alpha: the update is scaled by `alpha / rank`. The default is `rank`.
+        only: an NNX filter that picks the layers by their kernels, such as `nnx.PathContains("query")`, or `...` for
+            all. The default is the projections of each `nnx.MultiHeadAttention`, or all if the model has none.
+        rngs: the source of the adapters' first values.
+
+    Example:
+        model = add_lora(model, rank=8, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.LoRAParam)
+    """
+    checks.model(model, "add_lora(model, rank=..., rngs=...)")
+    rank = checks.whole("rank", rank)
+    alpha = float(rank) if alpha is None else checks.positive("alpha", alpha)
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {checks.brief(rngs)}.")
+    chosen = _chosen(model, only)
+    if again := [name for name, layer in chosen.items() if _is_adapted(layer)]:
+        raise ValueError(f"There is an adapter in {text.some(again)} already. Call merge_lora first, or pass only=.")
+    refused = {name: f"{name} ({why})" for name, layer in chosen.items() if (why := _obstacle(layer))}
+    if refused:
+        message = f"add_lora cannot adapt {text.some(refused.values(), 8)}."
+        if len(refused) == len(chosen):
+            raise ValueError(message)
+        warnings.warn(
+            f"{message} It adapts the other {text.counted(len(chosen) - len(refused), 'layer')}.", stacklevel=2
+        )
+    for layer in (layer for name, layer in chosen.items() if name not in refused):
+        stack, inputs, outputs = _shapes(layer)
+        bound = math.prod(inputs) ** -0.5  # as in PEFT, so that its learning rates carry over
+        dtype = jnp.promote_types(layer.kernel.dtype, jnp.float32)  # bfloat16 would round small steps away
+        a = jax.random.uniform(rngs.params(), (*stack, *inputs, rank), minval=-bound, maxval=bound)
+        layer.lora_a = nnx.LoRAParam(a.astype(dtype))
+        layer.lora_b = nnx.LoRAParam(jnp.zeros((*stack, rank, *outputs), dtype))
+        layer.lora_alpha = nnx.Variable(jnp.full(stack, alpha, jnp.float32))  # in the state, so checkpoints hold it
+        set_class(layer, _adapted(type(layer)))
+    return model
+
+
+def merge_lora(model: M) -> M:
+    """Folds the adapters of `add_lora` into their kernels and removes them, in place, and returns the model.
+
+    Example:
+        save_ckpt(merge_lora(model), "merged.safetensors")
+    """
+    checks.model(model, "merge_lora(model)")
+    modules: list[Node] = [module for _, module in nnx.iter_modules(model)]
+    if not (layers := [module for module in modules if _is_adapted(module)]):
+        raise ValueError(f"This {type(model).__name__} has no adapters from add_lora to merge.")
+    uses = Counter(id(value) for module in modules for value in vars(module).values())
+    for layer in layers:
+        merged = _merged(layer)
+        if uses[id(layer.kernel)] > 1:  # the other layers that share this kernel must not get its update
+            layer.kernel = layer.kernel.copy()
+        layer.kernel.set_value(merged)
+        del layer.lora_a, layer.lora_b, layer.lora_alpha
+        set_class(layer, type(layer).__base__)
+    return model
+
+
+def _is_adapted(layer: nnx.Module) -> bool:
+    return type(layer).__call__ is _adapted_call
+
+
+def _merged(layer: Node) -> jax.Array:
+    kernel, a, b, alpha = (v.get_value() for v in (layer.kernel, layer.lora_a, layer.lora_b, layer.lora_alpha))
+    stack = _shapes(layer)[0]
+    a, b = a.reshape(*stack, -1, a.shape[-1]), b.reshape(*stack, a.shape[-1], -1)
+    update = jnp.matmul(a, b, precision="highest") * alpha[..., None, None] / a.shape[-1]
+    merged = (kernel + update.reshape(kernel.shape)).astype(kernel.dtype)
+    return merged if devices.mesh_of(kernel) is None else jax.device_put(merged, kernel.sharding)
+
+
+def _chosen(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, Node]:
+    modules: dict[tuple[Node, ...], Node] = dict(nnx.iter_modules(model))
+    layers = {path: m for path, m in modules.items() if isinstance(getattr(m, "kernel", None), nnx.Variable)}
+    names = {path: "/".join(map(str, path)) or type(model).__name__ for path in layers}
+    if only is None:
+        parts = (vars(m).values() for m in modules.values() if isinstance(m, nnx.MultiHeadAttention))
+        projections = {id(part) for each in parts for part in each}
+        picked = [path for path, layer in layers.items() if not projections or id(layer) in projections]
+    elif isinstance(only, str) or (isinstance(only, list | tuple) and any(isinstance(each, str) for each in only)):
+        raise TypeError(
+            f"only must be an NNX filter. For the layers of a name, pass nnx.PathContains(name), not {only!r}."
+        )
+    else:
+        predicate = nnx.filterlib.to_predicate(only)
+        picked = [path for path, layer in layers.items() if predicate((*path, "kernel"), layer.kernel)]
+    if not picked:
+        found = f"only={only!r} picks none of {text.some(names.values(), 12)}" if layers else "the model has none"
+        raise ValueError(f"add_lora adapts nnx.Linear and nnx.LinearGeneral layers, and {found}.")
+    return {names[path]: layers[path] for path in picked}
+
+
+def _obstacle(layer: Node) -> str | None:
+    if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+        return f"it is a {type(layer).__name__}, not a Linear or LinearGeneral"
+    if type(layer).__call__ not in (nnx.Linear.__call__, nnx.LinearGeneral.__call__):
+        return f"{type(layer).__name__} has its own __call__"
+    if getattr(layer, "batch_axis", None):
+        return "it has a batch_axis"
+    if sum(_shapes(layer), ()) != layer.kernel.shape:
+        return "its kernel is stacked along an axis that is not the first"
+    return None
+
+
+def _shapes(layer: Node) -> tuple[Shape, Shape, Shape]:
+    """The kernel's axes: those that `nnx.vmap` or `nnx.scan` has put in front, the inputs' and the outputs'."""
+    inputs, outputs = (size if isinstance(size, tuple) else (size,) for size in (layer.in_features, layer.out_features))
+    return layer.kernel.shape[: -len(inputs + outputs)], inputs, outputs
