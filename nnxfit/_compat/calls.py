@@ -12,6 +12,7 @@ from nnxfit._base.types import PyTree
 
 class Noted(NamedTuple):
     arguments: tuple[PyTree, ...]
+    named: dict[str, PyTree]
     outputs: PyTree
 
 
@@ -29,7 +30,7 @@ def noting_calls(model: nnx.Module, first_outputs: PyTree = None) -> Iterator[li
 
     def call(self: nnx.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
         outputs = own_type.__call__(self, *args, **kwargs)
-        calls.append(Noted(args, outputs if calls or first_outputs is None else first_outputs))
+        calls.append(Noted(args, kwargs, outputs if calls or first_outputs is None else first_outputs))
         return calls[-1].outputs
 
     if callable(model):

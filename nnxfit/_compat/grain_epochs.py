@@ -40,6 +40,30 @@ def read(data: Data, indices: np.ndarray | range, epoch: int, *, batches: bool =
     return _closing(iter(items.to_iter_dataset(options, allow_nones=True)))
 
 
+def subset(data: Data, indices: np.ndarray) -> Data:
+    """A map of some of a map's items. It holds the same ones in every epoch, with new random maps where it can."""
+    import grain
+
+    def keeps_order(step: Data) -> bool:
+        names = ("SourceMapDataset", "RangeMapDataset", "MapMapDataset", "RandomMapMapDataset", "FilterMapDataset")
+        is_plain = type(step).__name__ in (*names, "_WithSeedMapDataset", "SubsetMapDataset")
+        return is_plain and all(map(keeps_order, step.parents))
+
+    stride = len(data) if keeps_order(data) else 0
+
+    class SubsetMapDataset(grain.MapDataset):
+        def __len__(self) -> int:
+            return len(indices)
+
+        def __getitem__(self, index: int | slice) -> RawItem:
+            if isinstance(index, slice):
+                return self.slice(index)
+            epoch, position = divmod(index, len(indices))
+            return self.parents[0][max(epoch, 0) * stride + int(indices[position])]
+
+    return SubsetMapDataset(data)
+
+
 def stream_at(data: Data, epoch: int) -> Data:
     """A stream as it is in an epoch. grain has no call for that, so this copies the pipeline's steps."""
     if is_map(data):

@@ -1,5 +1,6 @@
 """The description of a job: which step each data set gets, and what its batches mean."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -101,6 +102,7 @@ class Planner:
             for each, score in zip(sets, scores, strict=True)
         ]
         trained = [Use(training.source, True)] if training else []
+        _require_same_classes([use.source for use in trained + uses])
         tracer = Tracer(self._model, self._layout, lambda model: set_train_mode(model, wrt))
         described = self._describe_labelled(tracer, trained + uses, train_step, loss_fn)
 
@@ -139,7 +141,8 @@ class Planner:
             tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
             # Most tags are absent, so their accuracy is high for a model that has learnt nothing.
             ("loss", "accuracy") if ranked and ranked.form == "tags" else ("accuracy", "loss"),
-            self._facts(list(described.values()), task),
+            self._facts(list(described.values()), task)
+            | ({"padding": main.padding.describe()} if main.padding else {}),
         )
 
     @cached_property
@@ -191,6 +194,16 @@ def _step(train_step: TrainStep | None, described: Described | None) -> TrainSte
     if isinstance(train_step, NaturalStep):
         return replace(train_step, supervised=described.steps)
     return GradientStep(described.steps.objective)
+
+
+def _require_same_classes(sources: list[Source]) -> None:
+    for one, other in itertools.combinations(sources, 2):
+        for label, (ours, theirs) in enumerate(zip(one.classes, other.classes, strict=False)):
+            if ours != theirs:
+                raise ValueError(
+                    f"The label {label} is {ours!r} in {one.name} and {theirs!r} in {other.name}. Number the classes "
+                    "alike, as in image_folder(path, classes=train.classes)."
+                )
 
 
 def _require_same_rank(train: Source, scored: Source) -> None:

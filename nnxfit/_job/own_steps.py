@@ -13,6 +13,7 @@ from nnxfit._base.graph import Graph
 from nnxfit._base.types import PyTree
 from nnxfit._compat import jaxprs
 from nnxfit._compat.calls import noting_calls
+from nnxfit._job.next_token import TOKENS, warn_of_objective
 from nnxfit._job.probe import compile_apart, rows_to_try
 from nnxfit._job.tasks import OwnLoss, Use, try_loss
 from nnxfit._job.tracer import Tracer, some_clock, zeros_like
@@ -53,12 +54,15 @@ def find_classifier(
     if (key := label_key(source.first)) is None or not isinstance(source.first[key], np.ndarray):
         return None
     plain: list[bool] = []
+    gets_tokens: list[bool] = []
 
     def first_outputs(model: nnx.Module, batch: PyTree) -> PyTree:
         with noting_calls(model) as calls:
             objective(model, batch, some_clock())
         inputs = [field for field in jax.tree.leaves(batch) if field is not batch[key]]
         plain.extend(len(inputs) == len(c.arguments) == 1 and c.arguments[0] is inputs[0] for c in calls[:1])
+        tokens = batch.get(TOKENS) if isinstance(batch, Mapping) else None
+        gets_tokens.extend(x is tokens for c in calls[:1] for x in jax.tree.leaves((c.arguments, c.named)))
         return calls[0].outputs if calls else None
 
     outputs = tracer.output_types(first_outputs, source.first, training=training)
@@ -73,6 +77,8 @@ def find_classifier(
         return scalar_loss(loss_and_metrics(result)[0])
 
     own = try_loss(loss, outputs, uses, lambda batch: batch[key], wants_accuracy=wants_accuracy)
+    for use in uses if own.task and own.aligns and any(gets_tokens) else ():
+        warn_of_objective(use, key, own.task)
     has_accuracy = own.task is not None and own.task.form in ("index", "one-hot") and len(outputs.shape) == 2
     return Classifier(own, key, has_accuracy and plain[0])
 

@@ -1,9 +1,8 @@
 """Working out the task of data sets that have inputs and labels."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
@@ -14,8 +13,9 @@ from flax import nnx
 from nnxfit._base.graph import types_of
 from nnxfit._base.types import PyTree
 from nnxfit._job.labels import by_name, counted, label_problem, survey
+from nnxfit._job.next_token import Shifted, find_shift
 from nnxfit._job.probe import compile_apart
-from nnxfit._job.tasks import OwnLoss, Use, by_form, try_loss
+from nnxfit._job.tasks import OwnLoss, Use, at_hand, by_form, try_loss
 from nnxfit._job.tracer import Tracer
 from nnxfit._steps import classes
 from nnxfit._steps.classes import Task
@@ -25,10 +25,7 @@ from nnxfit._steps.readings import scalar_loss
 from nnxfit._steps.supervised import Supervised, heads, require_equal_lengths
 from nnxfit.data._fields import Batch, count_examples
 from nnxfit.data._source import Source
-from nnxfit.data._stream import Stream
 
-# Tags are told from one-hot rows by this many examples of a set that is slow to read.
-_EXAMPLES_READ_FOR_TAGS = 10_000
 _LABELS_FOR_WEIGHTS = 256
 
 
@@ -40,11 +37,14 @@ class Described:
     reader: CallReader
     own: Mapping[str, OwnLoss] = field(default_factory=dict)  # for each array of labels, with a loss_fn
     padded: bool = False  # whether labels of -100 were seen
+    check_tokens: Callable[[Batch], None] | None = None
 
     def check(self, batch: Batch) -> None:
         """Refuses what the job cannot take, and warns of what it may misread. `batch` is on the host."""
         if batch.weights is not None and not (np.isfinite(batch.weights) & (batch.weights >= 0)).all():
             raise ValueError("sample_weight must be finite and not negative.")
+        if self.check_tokens:
+            self.check_tokens(batch)
         for name, labels in by_name(batch.labels).items():
             if name in self.own:
                 kept = counted(labels, batch.weights if self.steps.takes_weights else None)
@@ -59,7 +59,8 @@ class Described:
     def facts(self) -> dict[str, str]:
         fields, tasks, loss_fn = self.reader.fields, self.steps.tasks, self.steps.loss_fn
         parts = [describe_task(task, name) for name, task in tasks.items()] or ["targets that are no classes"]
-        parts.append(f"labels in {source_of(fields.labels or ())}")
+        shifted = ", shifted by one to predict the next token" if isinstance(self.steps, Shifted) else ""
+        parts.append(f"labels in {source_of(fields.labels or ())}{shifted}")
         parts.append(f"loss: {loss_fn.name if loss_fn else 'cross-entropy'}")
         if fields.weights and self.steps.takes_weights:
             parts.append(f"weighted by {source_of(fields.weights)}")
@@ -103,7 +104,10 @@ def describe(
             described = _for_cross_entropy(reader, outputs, alike)
         else:
             described = _for_own_loss(reader, loss_fn, outputs, alike, wants_accuracy)
-        found |= {use.source: described for use in group}
+        aligns = loss_fn is None or described.own.get("", OwnLoss()).aligns
+        for use in group:
+            steps, check = find_shift(tracer, reader, described.steps, use, loss_aligns=aligns)
+            found[use.source] = replace(described, steps=steps, check_tokens=check)
     return found
 
 
@@ -140,14 +144,8 @@ def _for_cross_entropy(reader: CallReader, logits: dict[str, jax.ShapeDtypeStruc
     may_be_tags = "one-hot" in forms.values()
 
     def batches() -> Iterator[Batch]:
-        for source, _, limit in group:
-            if source.arrays is not None or (may_be_tags and source.in_memory):
-                yield from source.read_through()
-            elif may_be_tags and not isinstance(source, Stream):
-                most = -(-_EXAMPLES_READ_FOR_TAGS // count_examples(source.first))
-                yield from itertools.islice(source.read_through(), min(most, limit or most))
-            else:
-                yield source.first
+        for use in group:
+            yield from at_hand(use) if may_be_tags or use.source.arrays is not None else [use.source.first]
 
     seen = survey((batch.labels for batch in batches()), lambda seen: seen.padding and not may_be_tags)
     all_seen = all(use.source.arrays is not None for use in group)
@@ -158,7 +156,8 @@ def _for_cross_entropy(reader: CallReader, logits: dict[str, jax.ShapeDtypeStruc
             all_seen or all(by_name(use.source.first.labels)[name].dtype.kind in "bu" for use in group)
         )
         tasks[name] = Task("tags" if are_tags else form, classes.count_classes(logits[name].shape), (), padded)
-    return Described(Supervised(reader.call, None, tasks), reader, padded=any(each.padding for each in seen.values()))
+    padded = _pad_labels(group) or any(each.padding for each in seen.values())
+    return Described(Supervised(reader.call, None, tasks), reader, padded=padded)
 
 
 def _for_own_loss(
@@ -176,12 +175,20 @@ def _for_own_loss(
 
     padding: Literal["weight", "mask"] | None = None
     if only.task and any(use.source.first.labels.dtype.kind in "if" for use in uses) and only.counts_padding():
-        at_hand = (batch.labels for use in uses for batch in _at_hand(use.source))
-        padded = survey(at_hand, lambda seen: seen.padding)[""].padding
+        in_memory = (batch.labels for use in uses for batch in _in_memory(use.source))
+        padded = _pad_labels(uses) or survey(in_memory, lambda seen: seen.padding)[""].padding
         if (padded or first.weights is not None) and _is_mean(loss_fn, outputs, first, only.task, by_label=True):
             padding = "weight"
         elif is_plain and not all(use.source.in_memory for use in uses) and _has_each_loss(loss_fn, outputs, labels):
             padding = "mask"
+    elif not only.task and _pad_labels(uses):
+        if hasattr(labels, "shape") and _is_mean(loss_fn, outputs, first, None, by_label=True):
+            padding = "weight"
+        elif only.probe is None:
+            reader.warn_once(
+                f"The labels are padded with -100, and nnxfit cannot leave those out of {loss_fn.name}, which is not "
+                "a mean over single labels. Leave them out in it, by returning Mean(losses * counted, counted)."
+            )
     takes_weights = first.weights is None or padding == "weight" or _is_mean(loss_fn, outputs, first, only.task)
     if not takes_weights:
         reader.warn_once(
@@ -215,7 +222,11 @@ def _try_head(loss_fn: LossFn, outputs: PyTree, uses: list[Use], name: str, want
     return try_loss(loss, logits, uses, lambda batch: by_name(batch.labels)[name], wants_accuracy=wants_accuracy)
 
 
-def _at_hand(source: Source) -> Iterator[Batch]:
+def _pad_labels(uses: Sequence[Use]) -> bool:
+    return any(use.source.padding and use.source.padding.pads_labels for use in uses)
+
+
+def _in_memory(source: Source) -> Iterator[Batch]:
     return source.read_through() if source.in_memory else iter([source.first])
 
 

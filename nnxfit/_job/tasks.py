@@ -15,11 +15,13 @@ from nnxfit._job.labels import Seen, outside, survey
 from nnxfit._job.probe import LossProbe
 from nnxfit._steps import classes
 from nnxfit._steps.classes import PADDING, Task
-from nnxfit.data._fields import spec_of
+from nnxfit.data._fields import count_examples, spec_of
 from nnxfit.data._reader import Reader
 from nnxfit.data._source import Source
+from nnxfit.data._stream import Stream
 
 _MOST_STRAYS = 4
+_EXAMPLES_READ_AHEAD = 10_000
 
 
 class Use(NamedTuple):
@@ -28,6 +30,16 @@ class Use(NamedTuple):
     source: Source
     trains: bool
     max_batches: int | None = None
+
+
+def at_hand(use: Use) -> Iterator[PyTree]:
+    """All of a set in memory, many examples of other indexable data, or a stream's first batch."""
+    if use.source.in_memory:
+        return use.source.read_through()
+    if isinstance(use.source, Stream):
+        return iter([use.source.first])
+    most = -(-_EXAMPLES_READ_AHEAD // count_examples(use.source.first))
+    return itertools.islice(use.source.read_through(), min(most, use.max_batches or most))
 
 
 def by_form(uses: Sequence[Use]) -> list[list[Use]]:
@@ -45,6 +57,7 @@ class OwnLoss:
 
     task: Task | None = None
     probe: LossProbe | None = None  # where labels may be left out
+    aligns: bool = False  # whether it was seen to compare each output with the label at its own position
 
     def counts_padding(self) -> bool:
         return self.probe is not None and self.probe.works and not self.probe.leaves_out(PADDING)
@@ -81,7 +94,7 @@ def try_loss(
         probe, are_integers = LossProbe(loss, outputs, labels, form), labels.dtype.kind in "biu"
         left_out = probe.left_out_classes()
         if (left_out is not None and (probe.works or are_integers)) or wants_accuracy:
-            return OwnLoss(Task(form, count, left_out or ()), probe)
+            return OwnLoss(Task(form, count, left_out or ()), probe, left_out is not None and probe.works)
         return OwnLoss(None, probe if are_integers else None)
 
     # Shapes cannot tell these from a regression's targets, so their values must.

@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 
 import jax
@@ -11,11 +12,15 @@ import numpy as np
 from nnxfit._base import checks
 from nnxfit._base.types import Data, PyTree, RawItem
 from nnxfit._compat import grain_epochs
+from nnxfit.data import _padding
 from nnxfit.data._convert import NotConverted, is_column, to_numpy
+from nnxfit.data._examples import Rows, read_many
 from nnxfit.data._fields import Batch, common_length, stack
+from nnxfit.data._padding import Pad, Padding
 from nnxfit.data._reader import Reader
 
 DEFAULT_BATCH_SIZE = 128
+_MEASURED_AT_ONCE = 256
 
 
 def is_whole_set(data: Data) -> bool:
@@ -35,6 +40,13 @@ def may_be_whole_set(data: Data) -> bool:
         return False
 
 
+def is_fields(data: Data) -> bool:
+    """As `is_whole_set`, where the rows of a field need not be numbers of one shape."""
+    if is_whole_set(data) or may_be_whole_set(data):
+        return True
+    return isinstance(data, tuple) and any(isinstance(field, list) for field in data)
+
+
 def is_indexable(data: Data) -> bool:
     # PyTorch's IterableDataset inherits a __getitem__ that only raises.
     only_iterable = any(base.__name__ == "IterableDataset" for base in type(data).__mro__)
@@ -51,10 +63,15 @@ class Batches:
         shuffle: whether each epoch has a new order.
         seed: the seed of that order. None means the seed given to `fit`, and 0 outside it.
         drop_remainder: whether to leave out the short last batch.
+        pad: whether to pad examples of unlike lengths, at their ends, to one of at most 7 lengths. Labels are padded
+            with -100 and other fields with 0. A dict chooses other values, as in `{"input_ids": 1}`. To find the
+            lengths, the data is read once.
 
     >>> batches = Batches((np.arange(5), np.arange(5) % 2), batch_size=2, shuffle=False)
     >>> len(batches), [x.tolist() for x, y in batches]
     (3, [[0, 1], [2, 3], [4]])
+    >>> next(iter(Batches({"labels": [[7], [8, 9]]}, shuffle=False, pad=True)))["labels"].tolist()
+    [[7, -100], [8, 9]]
     """
 
     def __init__(
@@ -65,8 +82,9 @@ class Batches:
         shuffle: bool = True,
         seed: int | None = None,
         drop_remainder: bool = False,
+        pad: bool | Mapping[Hashable, float] = False,
     ) -> None:
-        self._batcher = Batcher(data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder)
+        self._batcher = Batcher(data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder, pad=pad)
 
     @property
     def batch_size(self) -> int:
@@ -104,15 +122,22 @@ class Batcher:
         shuffle: bool = True,
         seed: int | None = None,
         drop_remainder: bool = False,
+        pad: Pad = False,
     ) -> None:
+        _padding.check(pad)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.shuffle = shuffle
         self.seed = None if seed is None else checks.seed(seed)
         self.drop_remainder = drop_remainder
-        self.read_example: Callable[[RawItem], PyTree] = Reader().example
+        self._reader = Reader()
         self.examples: Data = None
         self.arrays: PyTree = None
+        self.padding: Padding | None = None
         self.filtered = grain_epochs.is_filtered(data)
+        if checks.instance_of(data, "datasets", "DatasetDict"):
+            raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+        if pad is not False and is_fields(data):
+            data = Rows(dict(data) if checks.instance_of(data, "pandas", "DataFrame") else data)
         if is_whole_set(data) or may_be_whole_set(data):
             self.arrays = Reader().whole_set(data)
             self.size = common_length(self.arrays)
@@ -129,6 +154,8 @@ class Batcher:
             raise ValueError(
                 f"drop_remainder=True leaves no batch of {batch_size} among {self.size} examples. Lower batch_size."
             )
+        if pad is not False:
+            self.padding = Padding.of(self._read_all(), pad, self.batch_size)
 
     def __len__(self) -> int:
         full, rest = divmod(self._kept if self.filtered else self.size, self.batch_size)
@@ -156,30 +183,46 @@ class Batcher:
     def take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
         if self.examples is None:
             return jax.tree.map(lambda array: np.asarray(array[indices]), self.arrays)
-        return stack([self.read_example(example) for example in self._read(indices, epoch)])
+        return self._stack(map(self._convert, self._read(indices, epoch)))
+
+    def _convert(self, example: RawItem) -> PyTree:
+        return _padding.convert(example) if self.padding else self._reader.example(example)
+
+    def _stack(self, converted: Iterable[PyTree]) -> PyTree:
+        group = list(converted)
+        if self.padding is None:
+            return stack(group)
+        return self._reader.batch(self.padding.stack(group, is_short=len(group) < self.batch_size))
+
+    def _read_all(self) -> Iterator[RawItem]:
+        if self.size >= sys.maxsize:  # how grain says it
+            raise ValueError("The data repeats for ever, so its longest example cannot be found. Remove .repeat().")
+        step = self.size if grain_epochs.is_map(self.examples) else _MEASURED_AT_ONCE
+        for start in range(0, self.size, step):
+            yield from self._read(np.arange(start, min(start + step, self.size)), 1)
 
     def _read(self, indices: np.ndarray, epoch: int) -> Iterable[RawItem]:
         if grain_epochs.is_map(self.examples):
             return (example for example in grain_epochs.read(self.examples, indices, epoch) if example is not None)
-        if read_many := getattr(self.examples, "__getitems__", None):
-            return read_many(indices.tolist())
-        return (self.examples[i] for i in indices.tolist())
+        return read_many(self.examples, indices.tolist())
 
     def _grouped(self, examples: Iterable[RawItem]) -> Iterator[PyTree]:
-        converted = map(self.read_example, examples)
+        converted = map(self._convert, examples)
         while group := list(itertools.islice(converted, self.batch_size)):
             if len(group) == self.batch_size or not self.drop_remainder:
-                yield stack(group)
+                yield self._stack(group)
 
     def adapted(self, reader: Reader, seed: int | None, whole: bool) -> "Batcher":
         """A copy that yields the reader's batches, in the data's own order if `seed` is None."""
         adapted = copy.copy(self)
-        adapted.read_example = reader.example
+        adapted._reader = reader  # noqa: SLF001
         adapted.shuffle = self.shuffle and seed is not None
         adapted.drop_remainder = self.drop_remainder and not whole
         adapted.seed = seed if self.seed is None else self.seed
         if self.arrays is not None:
             adapted.arrays = reader.batch(self.arrays)
+        if self.padding is not None:  # `predict` joins the batches' outputs, so they need one shape
+            adapted.padding = self.padding.for_reader(reader, self.batch_size, one_shape=whole)
         return adapted
 
 

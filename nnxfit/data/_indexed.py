@@ -16,6 +16,7 @@ from nnxfit.data import _blocks
 from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Capacity
 from nnxfit.data._fields import BatchSpec, spec_of
+from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import Reader
 from nnxfit.data._source import Cursor, Source
 
@@ -29,6 +30,7 @@ class IndexedExamples(Source):
         super().__init__(name, reader, batches.examples if trains else None)
         self._data, self.arrays, self._batch_size = batches, batches.arrays, batches.batch_size
         self.in_memory = self.arrays is not None or isinstance(batches.examples, list | tuple)
+        self.classes = batches.examples.classes if isinstance(batches.examples, ImageFolder) else ()
         if batches.size >= sys.maxsize:  # how grain says it
             raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
 
@@ -38,6 +40,9 @@ class IndexedExamples(Source):
             return np.array(batches.size), rows.labels if self.arrays is None and reader.needs_labels else rows
 
         self._find_shares(sample)
+        if batches.padding and self.shares > 1:
+            batches.padding = batches.padding.shared()
+        self.padding = batches.padding
         batches.batch_size = self._local_size(batches.batch_size)
         vars(self).pop("first", None)  # a sample was batched for all processes
         self.steps = None if batches.filtered else max(cluster.gather(len(batches)))
@@ -56,6 +61,8 @@ class IndexedExamples(Source):
         (usual,) = super().specs
         rest = self._data.size % usual.size
         short = rest and self.shares == 1 and not self._data.drop_remainder and not self._data.filtered
+        if short and self.padding:
+            return [usual, spec_of(self._data.take(np.arange(rest)))]
         return [usual, usual.resized(rest)] if short else [usual]
 
     def describe(self) -> dict[str, Json]:
@@ -76,7 +83,8 @@ class IndexedExamples(Source):
         return ((batch, None) for batch in self._data.epoch(cursor.epoch, cursor.batches))
 
     def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
-        if self.shares > 1 or self._data.filtered or (self.arrays is None and not cluster.several()):
+        # A padded batch's shape depends on all its rows, so each process reads them all.
+        if self.shares > 1 or self._data.filtered or self.padding or (self.arrays is None and not cluster.several()):
             yield from super()._blocks(cursor, capacity, limit)
             return
         order, specs = self._data.order(cursor.epoch), self.specs

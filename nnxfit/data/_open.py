@@ -15,6 +15,7 @@ from nnxfit.data._batches import (
     may_be_whole_set,
 )
 from nnxfit.data._convert import NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
+from nnxfit.data._examples import are_examples
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
 from nnxfit.data._reader import Reader
@@ -43,6 +44,8 @@ def open_source(
     if checks.instance_of(data, "datasets", "Dataset"):
         data = data.with_format(None) if data.format["type"] in ("pandas", "polars", "arrow") else data
         batch_size = batch_size or (DEFAULT_BATCH_SIZE if _rows_are_examples(data, name, reader) else None)
+    if are_examples(data):
+        batch_size = batch_size or DEFAULT_BATCH_SIZE
 
     if isinstance(data, Batches):
         return IndexedExamples(name, reader, batcher_of(data).adapted(reader, seed, whole), trains=trains)

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from nnxfit.data._blocks import Block, Capacity, Item
 from nnxfit.data._convert import wraps_around
 from nnxfit.data._epochs import EpochHooks
 from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
+from nnxfit.data._padding import Padding
 from nnxfit.data._reader import Reader
 
 # A slow loader gets short blocks, so that the device starts early and the loop stays responsive.
@@ -42,6 +43,8 @@ class Source:
 
     steps: int | None = None  # batches in an epoch, where known
     arrays: PyTree = None  # the whole set, where it is arrays
+    padding: Padding | None = None
+    classes: Sequence[str] = ()  # their names, where known
     in_memory = False  # whether reading it through is cheap
     rereadable = True  # whether reading it through once more changes nothing that follows
     endless = False

@@ -1,0 +1,190 @@
+"""Labels that equal the input tokens. Hugging Face's models shift those by one, and unshifted they teach copying."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnxfit._base import cluster, devices
+from nnxfit._base.types import PyTree
+from nnxfit._job.tasks import Use, at_hand
+from nnxfit._job.tracer import Tracer
+from nnxfit._steps.classes import PADDING, Task, spread
+from nnxfit._steps.fields import CallReader
+from nnxfit._steps.losses import Result
+from nnxfit._steps.supervised import Supervised, heads
+from nnxfit.data._fields import Batch, spec_of
+
+TOKENS = "input_ids"
+
+# Reading stops once this many labels differ from their inputs, if they are most of those read.
+_ENOUGH_OTHERS = 4096
+# Masked-LM labels equal their inputs here and there, and hardly ever at this many positions in a row.
+_LEAST_RUN = 4
+_LOGITS_COMPARED = 64
+_ROWS_AT_ONCE = 4096
+_BY_HAND = "To predict the next token, give the inputs tokens[:-1] and the labels tokens[1:]."
+
+
+@dataclass(frozen=True)
+class Shifted(Supervised):
+    """Scores the output at each position against the label at the next."""
+
+    def loss(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> Result:
+        return super().loss(*self._aligned(outputs, batch), epoch)
+
+    def _accuracies(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> dict[str, PyTree]:
+        return super()._accuracies(*self._aligned(outputs, batch), epoch)
+
+    def _aligned(self, outputs: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
+        shape = batch.labels.shape
+        labels = batch.labels[:, 1:]
+        weights = None if batch.weights is None else spread(batch.weights, shape)[:, 1:]
+        if self.loss_fn is not None:
+            outputs = jax.tree.map(lambda x: x[:, :-1] if jnp.shape(x)[:2] == shape else x, outputs)
+        else:  # a label that is left out costs less than a copy of the logits
+            labels = jnp.pad(labels.astype(jnp.int32), [(0, 0), (0, 1)], constant_values=PADDING)
+            weights = None if weights is None else jnp.pad(weights, [(0, 0), (0, 1)])
+        return outputs, batch._replace(labels=labels, weights=weights)
+
+
+@dataclass(frozen=True)
+class Copies:
+    """How the labels of a batch compare with the tokens in one of its inputs."""
+
+    argument: str
+    task: Task
+
+    def counts(self, batch: Batch) -> np.ndarray:
+        """The labels that equal their token, those that differ from it, and the rows that are plainly copies."""
+        tokens, labels = batch.inputs[self.argument], batch.labels
+        if tokens.shape != labels.shape:
+            return np.array([0, labels.size, 0])
+        if len(labels) > _ROWS_AT_ONCE:  # a whole set, which may be on disk
+            starts = range(0, len(labels), _ROWS_AT_ONCE)
+            parts = (jax.tree.map(lambda x, at=at: x[at : at + _ROWS_AT_ONCE], batch) for at in starts)
+            return np.sum([self.counts(part) for part in parts], axis=0)
+        counted = (labels >= 0) & ~np.isin(labels, self.task.left_out)
+        for mask in (batch.inputs.get("attention_mask"), batch.weights):
+            if getattr(mask, "shape", None) == labels.shape:
+                counted &= mask != 0
+        differ = counted & (labels != tokens)
+        same = counted & ~differ
+        runs = (same[:, 1:] & same[:, :-1] & (tokens[:, 1:] != tokens[:, :-1])).sum(1)
+        # Where a token repeats, its label is the same whether it has been shifted or not.
+        same[:, :-1] &= tokens[:, 1:] != tokens[:, :-1]
+        return np.array([same.sum(), differ.sum(), ((runs >= _LEAST_RUN) & ~differ.any(1)).sum()])
+
+    def survey(self, batches: Iterable[Batch]) -> np.ndarray:
+        def read() -> list[int]:
+            total = np.zeros(3, int)
+            for batch in batches:
+                total += self.counts(batch)
+                if total[1] > max(_ENOUGH_OTHERS, total[0]):
+                    break
+            return total.tolist()
+
+        return np.sum(cluster.together(read), axis=0)
+
+
+def find_shift(
+    tracer: Tracer, reader: CallReader, steps: Supervised, use: Use, *, loss_aligns: bool
+) -> tuple[Supervised, Callable[[Batch], None] | None]:
+    """The steps for one data set, and the check that its later batches agree with those that were seen.
+
+    Args:
+        loss_aligns: whether the loss is known to compare each output with the label at its own position.
+    """
+    source, task = use.source, steps.tasks.get("")
+    named = [name for name, place in reader.fields.inputs.items() if TOKENS in (name, *place[-1:])]
+    argument = next(iter([name for name in named if name in source.first.inputs] or source.first.inputs), "")
+    if task is None or task.form != "index" or not _are_tokens(source.first.inputs.get(argument), source.first.labels):
+        return steps, None
+    copies = Copies(argument, task)
+    same, others, copied_rows = copies.survey(at_hand(use))
+    if same <= others and not copied_rows:
+        return steps, _warning_of_copies(copies, reader, source.name) if named else None
+
+    sees = _what_outputs_see(tracer, reader, source.first, argument)
+    if sees == "earlier" or (sees == "later" and (others or not named)):
+        return steps, None  # a model that shifts its own inputs, a denoiser or an autoencoder
+    found = f"{same / (same + others):.0%} of the labels" if others else "The labels"
+    found += f" of {source.name} equal the input tokens, and are not shifted"
+    if sees == "later":
+        reader.warn_once(
+            f"{found}, since the model sees later tokens. It is scored on copying its input. For a masked language "
+            "model, mask some inputs and make the other labels -100. For a causal one, use a causal mask."
+        )
+    elif others or not named or not loss_aligns:
+        hint = "" if named else f" Or name the inputs {TOKENS!r}, and nnxfit shifts the labels."
+        reader.warn_once(f"{found}, so the model is scored on copying its input. {_BY_HAND}{hint}")
+    else:
+        shifted = Shifted(**vars(steps) | {"tasks": {"": replace(task, may_be_padded=True)}})
+        return shifted, lambda batch: _require_copies(copies, batch)
+    return steps, None
+
+
+def warn_of_objective(use: Use, key: Hashable, task: Task) -> None:
+    """For an objective that gives the model `input_ids` as they are, and compares each output with its own label."""
+    first = use.source.first
+    if not isinstance(first, Mapping) or task.form != "index" or not _are_tokens(first.get(TOKENS), first[key]):
+        return
+    batches = (Batch(batch, batch[key]) for batch in at_hand(use))
+    same, others, _ = Copies(TOKENS, task).survey(batches)
+    if same and not others:
+        use.source.reader.warn_once(
+            f"The labels of {use.source.name} equal {TOKENS}, and the objective does not shift them, so the model is "
+            "scored on copying its input. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
+        )
+
+
+def _are_tokens(inputs: PyTree, labels: PyTree) -> bool:
+    arrays = all(isinstance(x, np.ndarray) and x.ndim == 2 for x in (inputs, labels))
+    return arrays and inputs.shape == labels.shape and labels.shape[1] > 1 and inputs.dtype.kind in "iu"
+
+
+def _require_copies(copies: Copies, batch: Batch) -> None:
+    if copies.counts(batch)[1]:
+        raise ValueError(
+            f"The labels are shifted by one, since those read at the start equal {TOKENS}, but some later ones differ "
+            f"from it. Make every label equal to its input or -100, or shift them all yourself. {_BY_HAND}"
+        )
+
+
+def _warning_of_copies(copies: Copies, reader: CallReader, name: str) -> Callable[[Batch], None]:
+    def check(batch: Batch) -> None:
+        if copies.counts(batch)[2]:
+            reader.warn_once(
+                f"In some examples of {name} the labels equal {TOKENS}. Those read at the start do not, so none are "
+                f"shifted, and these are scored on copying the input. {_BY_HAND}"
+            )
+
+    return check
+
+
+def _what_outputs_see(
+    tracer: Tracer, reader: CallReader, first: Batch, argument: str
+) -> Literal["earlier", "own", "later"]:
+    """The last token that a position's output depends on, found by changing the second half of a made-up text."""
+    graph, types = tracer.graph(training=False), spec_of(first).resized(1).types()
+    half = types.labels.shape[1] // 2
+    inputs = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), types.inputs)
+    changed = inputs | {argument: inputs[argument].copy()}
+    changed[argument][:, half:] = 0
+
+    @jax.jit
+    def some_logits(arrays: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
+        outputs = reader.call(graph.merge(arrays), inputs, jax.random.key(0), training=False)
+        return heads(outputs, types.labels)[""][0][0, :, :_LOGITS_COMPARED].astype(jnp.float32)
+
+    try:
+        with tracer.layout.active():
+            before, after = devices.to_host([some_logits(graph.arrays, each) for each in (inputs, changed)])
+    except Exception:  # as for a model that has no values yet. A real mistake is raised when the step is traced.
+        return "own"
+    change = np.nan_to_num(np.abs(after - before)).max(1)
+    felt = change > 1e-4 * change.max()
+    return "later" if felt[:half].any() else "earlier" if felt.any() and not felt[half] else "own"
