@@ -23,7 +23,7 @@ def _adapted_call(layer: Node, inputs: jax.Array, out_sharding: Node = None) -> 
     outputs = plain.__call__(layer, inputs, out_sharding=out_sharding)
     x, a, b = layer.promote_dtype((inputs, layer.lora_a[...], layer.lora_b[...]), dtype=layer.dtype)
     axes = sorted(axis % x.ndim for axis in getattr(layer, "axis", (-1,)))
-    low = jnp.tensordot(x, a, (axes, range(len(axes))), precision=layer.precision)
+    low = jnp.tensordot(x, a, (axes, list(range(len(axes)))), precision=layer.precision)
     # Under a scan, alpha is sliced with the weights or passed whole, and is the same all along the stack.
     scale = layer.lora_alpha[...].ravel()[0] / len(b)
     update = jnp.tensordot(low * scale.astype(low.dtype), b, 1, precision=layer.precision)
