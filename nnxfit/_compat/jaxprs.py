@@ -194,7 +194,7 @@ def fingerprint(program: Any) -> Hashable:
 def _context(eqn: core.JaxprEqn) -> Hashable:
     """The settings that an operation was traced under, such as how random numbers are made."""
     names = getattr(eqn.ctx, "__slots__", None) or vars(eqn.ctx)
-    return tuple((name, _value_key(getattr(eqn.ctx, name))) for name in names if not name.startswith("_"))
+    return tuple((name, _value_key(getattr(eqn.ctx, name, None))) for name in names if not name.startswith("_"))
 
 
 def _without_division(eqn: Any) -> Any:
