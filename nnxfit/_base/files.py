@@ -1,14 +1,20 @@
-"""Files that are whole or absent, and JSON read within limits."""
+"""Files that are whole or absent, and JSON read within limits.
+
+A `Path` that comes from `as_path` may be a `UPath` in a bucket, which has the same methods.
+"""
 
 import json
 import math
 import os
 import re
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
+from nnxfit._base import buckets
 from nnxfit._base.types import Json
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -17,6 +23,7 @@ MAX_HISTORY_BYTES = 2**30
 PathLike = str | os.PathLike[str]
 Row = dict[str, Json]
 
+_SCHEMES = {"s3": "s3fs", "gs": "gcsfs"}
 DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 _IN_STRICT_JSON = {"NaN": "null", "Infinity": "1e999"}
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
@@ -31,12 +38,68 @@ def local_path(name: str, value: PathLike) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, got a {type(value).__name__}.")
     if "://" in str(value):
-        raise ValueError(f"{name} must be a local or mounted path, got {value!r}. Mount the bucket first.")
+        raise ValueError(f"{name} must be a local or mounted path, got {value!r}.")
     return Path(os.path.abspath(Path(value).expanduser()))
+
+
+def as_path(name: str, value: PathLike) -> Path:
+    """As `local_path`, and a URL or a `UPath` may name a place in a bucket."""
+    if not (url := re.match(r"(\w+):/(/?)", str(value))) or not (url[2] or url[1] in _SCHEMES):
+        return local_path(name, value)
+    if url[1] not in _SCHEMES or not url[2]:
+        raise ValueError(
+            f"{name} must be a local path, or a string that starts with s3:// or gs://, got {value!r}. pathlib.Path "
+            "drops a slash from a URL."
+        )
+    try:
+        from upath import UPath
+
+        __import__(_SCHEMES[url[1]])
+    except ImportError as error:
+        raise ImportError(f"{name} is in a bucket, which needs nnxfit's extra 'buckets': {error}.") from None
+    check_url(name, str(value))
+    # Other processes write there too, so a remembered listing would be wrong.
+    return cast(Path, UPath(value, use_listings_cache=False))
+
+
+def check_url(name: str, part: str) -> None:
+    if re.search(r"::|\?|/\.\.?(/|$)", part):
+        raise ValueError(f"In a bucket, {name} can hold no '::', '?' or '..', got {part!r}. Choose another name.")
+
+
+def in_bucket(path: object) -> bool:
+    return path is not None and not isinstance(path, Path)
+
+
+def is_file(path: Path) -> bool:
+    return stat.S_ISREG(_mode(path))
+
+
+def is_dir(path: Path) -> bool:
+    return stat.S_ISDIR(_mode(path))
+
+
+def names_in(folder: Path) -> list[str]:
+    """The names in a folder, or none if it is not there."""
+    return sorted(buckets.names_in(folder) if in_bucket(folder) else os.listdir(folder) if is_dir(folder) else ())
+
+
+def _mode(path: Path) -> int:
+    """A UPath's own `is_file` and `is_dir` say False when the server is down, and a run would then start afresh."""
+    try:
+        return path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    except OSError:
+        if in_bucket(path):
+            raise
+        return 0
 
 
 def require_writable(folder: Path, advice: str) -> None:
     """Makes the folder if it is missing, and tries a write in it."""
+    if in_bucket(folder):
+        return buckets.require_writable(draft_beside(folder / "probe"), advice)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -44,6 +107,16 @@ def require_writable(folder: Path, advice: str) -> None:
         raise NotADirectoryError(f"Cannot write under {folder} (it is a file). {advice}") from None
     except OSError as error:
         raise type(error)(f"Cannot write under {folder} ({error.strerror}). {advice}") from error
+
+
+def make_folder(folder: Path) -> None:
+    if not in_bucket(folder):  # a bucket has no folders, and mkdir there would create the bucket
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def delete(path: Path) -> None:
+    """Deletes a file, if it is there."""
+    buckets.delete(path) if in_bucket(path) else path.unlink(missing_ok=True)
 
 
 def draft_beside(path: Path) -> Path:
@@ -63,9 +136,12 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
+    if in_bucket(path):  # an object appears whole
+        return buckets.write(path, content)
     draft = draft_beside(path)
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.write_bytes(content)
         sync(draft)
         draft.replace(path)
     finally:

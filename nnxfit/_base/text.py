@@ -37,7 +37,7 @@ def some(items: Iterable[str], most: int = 4, separator: str = ", ") -> str:
 def short_path(path: Path) -> str:
     """A path, relative to the working directory where it lies below it."""
     here = Path.cwd()
-    return printable(path.relative_to(here) if path.is_relative_to(here) else path)
+    return printable(path.relative_to(here) if isinstance(path, Path) and path.is_relative_to(here) else path)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

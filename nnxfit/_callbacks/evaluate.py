@@ -7,10 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 
 from flax import nnx
 
-from nnxfit._base import checks, devices
+from nnxfit._base import checks
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.types import Data, PyTree
-from nnxfit._checkpoint.store import HostArrays
+from nnxfit._checkpoint.shards import Copier, Tree
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.scorer import Moment, Scorer
 from nnxfit._loop.actions import Action, Stage
@@ -62,8 +62,10 @@ class Evaluator:
     """
 
     def __init__(
-        self, engine: Engine, scorers: Mapping[str, Scorer], signals: Signals, fraction: Callable[[Boundary], float]
-    ) -> None:
+        self, engine: Engine, scorers: Mapping[str, Scorer], signals: Signals, fraction: Callable[[Boundary], float],
+        copier: Copier,
+    ) -> None:  # fmt: skip
+        self._copier = copier
         self._engine, self._scorers, self._signals, self._fraction = engine, scorers, signals, fraction
         self._scored: dict[str, tuple[Graph, Arrays]] = {}  # at the present step
 
@@ -87,13 +89,14 @@ class Evaluator:
         values = scorer(graph, arrays, moment, reading)
         at.record(name, {f"{name}/{metric}": value for metric, value in values.items()})
 
-    def weights(self, metric: str | None, step: int) -> HostArrays:
+    def weights(self, metric: str | None, step: int) -> Tree:
         """Exactly the model that this metric was measured on, even if a callback has changed it since."""
         scored = (each for name, each in self._scored.items() if (metric or "").startswith(f"{name}/"))
         graph, arrays = next(scored, None) or self._engine.scored_model()
-        weights, unsaved = devices.to_host(arrays), set(graph.select(nnx.Intermediate))
-        refuse_nan(graph, weights, step)
-        return {path: weights[i] for i, path in enumerate(graph.paths) if i not in unsaved}
+        unsaved = set(graph.select(nnx.Intermediate))
+        weights = self._copier.copy({path: arrays[i] for i, path in enumerate(graph.paths) if i not in unsaved}, step)
+        refuse_nan(graph, list(map(weights.get, graph.paths)), step)
+        return weights
 
     def forget(self) -> None:
         """Lets go of the models that were scored at this step."""

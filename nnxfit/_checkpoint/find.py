@@ -1,10 +1,10 @@
 """From a path that a user gives to one checkpoint."""
 
-import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from nnxfit._base import text
+from nnxfit._base import files, text
 from nnxfit._base.files import DamagedError
 from nnxfit._checkpoint import format, runs
 from nnxfit._compat import orbax_files
@@ -14,11 +14,11 @@ _ORBAX_STEP = re.compile(r"(?P<prefix>.*_)?(?P<step>\d+)")
 
 def find(path: Path, which: str | int) -> Path | None:
     """The checkpoint at `path`, in the run at `path`, or in the newest run or highest orbax step below it."""
-    if not path.is_dir():
+    if not files.is_dir(path):
         return None
-    if format.is_checkpoint(path):
+    if format.is_checkpoint(path) or orbax_files.holds_a_tree(path):
         return path
-    if (path / runs.RECORD).is_file() or runs.checkpoints(path, *format.KINDS):
+    if files.is_file(path / runs.RECORD) or runs.checkpoints(path, *format.KINDS):
         return _in_run(path, which)
     if _is_saved(path):
         return path
@@ -33,18 +33,24 @@ def find(path: Path, which: str | int) -> Path | None:
 def passed_over(path: Path) -> list[Path]:
     """Checkpoints and runs one or two levels below `path`, where `find` does not look."""
     own = set(runs.newest_first(path))
-    below = [p for p in (*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")) if not own & {p, p.parent}]
-    found = (p for p in below if _is_saved(p) or os.path.isfile(p / runs.RECORD))
+    below = [p for p in (*_visible(path), *(q for p in _visible(path) for q in _visible(p))) if not own & {p, p.parent}]
+    found = (p for p in below if _is_saved(p) or files.is_file(p / runs.RECORD))
     return [p for p in found if ".orbax-checkpoint-tmp" not in str(p.relative_to(path))]  # those are unfinished
 
 
+def _visible(folder: Path) -> list[Path]:
+    with suppress(PermissionError):
+        return [folder / name for name in files.names_in(folder) if not name.startswith(".")]
+    return []
+
+
 def _is_saved(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in (format.MANIFEST, *orbax_files.SIGNS))
+    return any(files.is_file(folder / name) for name in (format.MANIFEST, *orbax_files.SIGNS))
 
 
 def _orbax_steps(root: Path) -> dict[int, Path]:
-    named = [match for match in map(_ORBAX_STEP.fullmatch, sorted(os.listdir(root))) if match]
-    steps = [m for m in named if not m["prefix"] and (root / m[0]).is_dir()]
+    named = [match for match in map(_ORBAX_STEP.fullmatch, files.names_in(root)) if match]
+    steps = [m for m in named if not m["prefix"] and files.is_dir(root / m[0])]
     steps = steps or [m for m in named if _is_saved(root / m[0])]
     if len({match["prefix"] for match in steps}) > 1:
         raise ValueError(f"{root} holds steps with different prefixes: {text.some(m[0] for m in steps)}. Pass one.")

@@ -10,13 +10,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from nnxfit._base import checks, cluster, devices, graph, modes, text
-from nnxfit._base.files import DamagedError, PathLike, local_path, require_writable
+from nnxfit._base import buckets, checks, cluster, devices, files, graph, modes, text
+from nnxfit._base.files import DamagedError, PathLike
 from nnxfit._base.graph import Graph, name_of, require_concrete, without_intermediates
 from nnxfit._base.types import Shape
-from nnxfit._checkpoint import format, partial, runs, single_file, storage
+from nnxfit._checkpoint import format, partial, runs, single_file, storage, writer
 from nnxfit._checkpoint.find import find, passed_over
 from nnxfit._checkpoint.port import Ported, Rename
+from nnxfit._checkpoint.shards import shards_of
 from nnxfit._checkpoint.storage import Types
 from nnxfit._compat import orbax_files
 
@@ -37,27 +38,29 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
         save_ckpt(model, "adapter.safetensors", only=nnx.LoRAParam)
     """
     checks.model(model, "save_ckpt(model, path)")
-    folder = local_path("path", path)
+    folder = files.as_path("path", path)
     state = Graph(without_intermediates(model))
     require_concrete(state)
     picked = partial.pick(state, only)
-    values = devices.to_host([_as_array(state.arrays[i]) for i in picked])
-    arrays = dict(zip([state.paths[i] for i in picked], values, strict=True))
+    arrays = {state.paths[i]: _as_array(state.arrays[i]) for i in picked}
     about = {"kind": "model", "step": 0, **partial.about(state, picked)}
+    cluster.on_leader(lambda: _make_way(folder))
+    if single_file.is_named(folder):
+        whole = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
+        cluster.on_leader(lambda: single_file.write(folder, whole, about))
+    else:
+        writer.write(folder, {path: shards_of(array) for path, array in arrays.items()}, about)
 
-    def write() -> None:
-        require_writable(folder.parent, advice := "Pass a path in a writable folder.")
-        if single_file.is_named(folder):
-            single_file.write(folder, arrays, about)
-            return
-        format.recover(folder.resolve())
-        if folder.exists():
-            if folder.is_file() or (any(folder.iterdir()) and not (folder / format.MANIFEST).is_file()):
-                raise FileExistsError(f"{folder} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
-            require_writable(folder, advice)
-        format.write(folder, arrays, about)
 
-    cluster.on_leader(write)
+def _make_way(path: Path) -> None:
+    files.require_writable(path.parent, advice := "Pass a path in a writable folder.")
+    if single_file.is_named(path):
+        return
+    writer.recover(path)
+    if files.is_file(path) or (files.names_in(path) and not files.is_file(path / format.MANIFEST)):
+        raise FileExistsError(f"{path} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
+    if files.is_dir(path):
+        files.require_writable(path, advice)
 
 
 def load_ckpt(
@@ -101,20 +104,20 @@ def load_ckpt(
         if isinstance(which, str):
             raise ValueError(f"which must be 'best', 'last' or a step, got {which!r}.")
         which = checks.whole("which", which, 0)
-    path = local_path("ckpt_dir", ckpt_dir)
-    if path.name:
+    path = files.as_path("ckpt_dir", ckpt_dir)
+    if path.name and not files.in_bucket(path):  # there a save that was cut short hides nothing
         with suppress(OSError):  # the folder may be read-only, or its writer may be doing the same
-            format.recover(path.resolve())
-    folder = path if single_file.is_named(path) and path.is_file() else find(path, which)
+            writer.recover(path)
+    folder = path if single_file.is_named(path) and files.is_file(path) else find(path, which)
     if folder is None:
-        if not missing_ok or path.is_file():
+        if not missing_ok or files.is_file(path):
             raise FileNotFoundError(_missing(path, which))
-        if path.is_dir() and not find(path, "last") and passed_over(path):
+        if not find(path, "last") and passed_over(path):
             warnings.warn(f"{_missing(path, which)} The model stays as it is.", stacklevel=2)
         return model
     left_out = fill(model, folder, only, rename)
     modes.set_mode(model, training=False)
-    if folder != path and not (path / runs.RECORD).is_file():
+    if folder != path and not files.is_file(path / runs.RECORD):
         _say(f"Loaded {text.short_path(folder)}")
     if left_out:
         _say(f"Left out of the load: {text.some(left_out, 12)}")
@@ -123,6 +126,9 @@ def load_ckpt(
 
 def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rename: Rename | None = None) -> list[str]:
     """Loads what `only` picks, and returns the names of what `only` left out."""
+    if files.in_bucket(folder) and files.is_dir(folder) and not _is_ours(folder):
+        with buckets.downloaded(folder) as copy:  # orbax cannot read every kind of bucket
+            return fill(model, copy, only, rename)
     state = Graph(without_intermediates(model))
     picked = partial.pick(state, only)
     saved, stored_as = _open(folder, state)
@@ -156,7 +162,12 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
                 "the model for real, not with nnx.eval_shape."
             )
 
-    loaded = source.read({stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked})
+    shardings = {stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked}
+    loaded: storage.Loaded = {}
+    if all(sharding.is_fully_addressable for sharding in filter(None, shardings.values())):
+        loaded = source.read(shardings)
+    else:  # each process reads other chunks, and a damaged one must stop them all
+        cluster.together(lambda: loaded.update(source.read(shardings)))
     changes = {i: jax.numpy.asarray(loaded[stored_as[state.paths[i]]]) for i in picked}
     partial.warn_of_changes(state, changes, unsaved, text.short_path(folder))
     state.write(model, graph.replaced(state.arrays, changes))
@@ -189,10 +200,10 @@ def _open(
     folder: Path, state: Graph
 ) -> tuple[format.SavedCheckpoint | single_file.SavedFile | storage.Reader, dict[graph.KeyPath, graph.KeyPath]]:
     """A reader, and the stored path of each of the saved model's arrays."""
-    if folder.is_file():
+    if files.is_file(folder):
         file = single_file.SavedFile(folder)
         return file, {path: path for path in file.types}
-    if (folder / format.MANIFEST).is_file() or (folder.parent / runs.RECORD).is_file():
+    if _is_ours(folder):
         ours = format.SavedCheckpoint(folder)
         if ours.has_optimizer:
             return ours, {path[1:]: path for path in ours.types if path[0] == "model"}
@@ -200,6 +211,10 @@ def _open(
     unboxed = dict(zip(state.boxed_paths, state.paths, strict=True))  # a saved nnx.State has a level "value"
     plain = storage.Reader(folder) if orbax_files.holds_a_tree(folder) else _item(folder, {*unboxed, *state.paths})
     return plain, {unboxed.get(path, path): path for path in plain.types}
+
+
+def _is_ours(folder: Path) -> bool:
+    return files.is_file(folder / format.MANIFEST) or files.is_file(folder.parent / runs.RECORD)
 
 
 def _item(step: Path, paths: set[graph.KeyPath]) -> storage.Reader:
@@ -232,9 +247,9 @@ def _as_array(value: Leaf | complex) -> Leaf:
 
 
 def _missing(path: Path, which: str | int) -> str:
-    if not path.exists():
+    if not (files.is_dir(path) or files.is_file(path)):
         return f"No checkpoint at {path}: the path does not exist. Check it, or pass missing_ok=True."
-    if path.is_file():
+    if files.is_file(path):
         return f"No checkpoint at {path}: it is a file, and a checkpoint is a folder or a .safetensors file."
     if found := sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors")):
         return f"No checkpoint at {path} itself. Pass a file in it: {text.some(map(text.short_path, found))}."

@@ -1,21 +1,18 @@
-"""Run folders: their names, locks and records."""
+"""Run folders: their names and records."""
 
 import os
+import posixpath
 import re
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import UnionType
-from typing import TYPE_CHECKING
 
-from nnxfit._base import checks, files
+from nnxfit._base import buckets, checks, files
 from nnxfit._base.files import DamagedError
 from nnxfit._base.types import Json
-from nnxfit._checkpoint.format import VERSION, is_checkpoint, require_version
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
+from nnxfit._checkpoint.format import VERSION, is_checkpoint, is_of_a_run, require_version
 
 RECORD = "run.json"
 MAX_NAME_BYTES = 120
@@ -23,6 +20,7 @@ MAX_NAME_BYTES = 120
 _TIMESTAMP = "%Y%m%d-%H%M%S"
 _RUN_NAME = re.compile(r"(?P<log_name>.+)_(?P<timestamp>\d{8}-\d{6})(-\d+)?")
 _RUNS_THAT_CHECK_THE_CLOCK = 16
+_CLAIM = ".created"  # in a bucket, which has no folders, this object reserves a name
 
 Schema = dict[str, type | UnionType]
 _RECORD: Schema = {"log_name": str, "created": int, "status": str, "done": dict, "epoch": int, "until": str}
@@ -43,7 +41,7 @@ class Record:
     until: str = ""
     best: dict[str, Json] | None = None
     identity: dict[str, Json] = field(default_factory=dict)
-    # Both relative to the folder that holds the record, so that a project can be moved.
+    # Both as `link` gives them.
     ckpt_dir: str | None = None
     log_dir: str | None = None
 
@@ -72,50 +70,70 @@ def check_name(argument: str, name: object) -> str:
     return name
 
 
-def create(log_name: str, roots: list[Path]) -> str:
-    """Makes a folder of one new name under each root, and returns the name."""
+def create(log_name: str, roots: list[Path]) -> tuple[str, int]:
+    """Makes a folder of one new name under each root, and returns the name and `Record.created`."""
     stem = f"{log_name}_{time.strftime(_TIMESTAMP)}"
     roots, attempt = list(dict.fromkeys(roots)), 0
     for root in roots:
         files.require_writable(
             root, "Pass a ckpt_dir and a log_dir that are writable folders, or None to write nothing."
         )
+    created = next_created(roots)
     while True:
         attempt += 1
         name, made = stem if attempt == 1 else f"{stem}-{attempt}", []
         try:
             for root in roots:
-                (root / name).mkdir()
+                buckets.create(root / name / _CLAIM, b"") if files.in_bucket(root) else (root / name).mkdir()
                 made.append(root / name)
         except OSError as error:
             for folder in made:
-                folder.rmdir()
+                buckets.delete(folder / _CLAIM) if files.in_bucket(folder) else folder.rmdir()
             if not isinstance(error, FileExistsError):
                 raise
         else:
-            return name
+            return name, created
 
 
 def next_created(roots: list[Path]) -> int:
     """`Record.created` for a new run: the time, or just after the newest run if the clock has gone back."""
     created = time.time_ns()
     for root in roots:
-        with suppress(OSError):  # a missing root has no runs, and `create` reports one that cannot be used
+        with suppress(OSError):
             # The runs with the latest names show whether the clock has gone back. Only then are all records read.
-            named = sorted(filter(None, map(_RUN_NAME.fullmatch, os.listdir(root))), key=lambda m: m["timestamp"])
-            if any(_created(root / match[0]) >= created for match in named[-_RUNS_THAT_CHECK_THE_CLOCK:]):
-                created = max([created, *(_created(run) + 1 for run in newest_first(root)[:1])])
+            named = sorted(filter(None, map(_RUN_NAME.fullmatch, files.names_in(root))), key=lambda m: m["timestamp"])
+            if any(created_at(root / match[0]) >= created for match in named[-_RUNS_THAT_CHECK_THE_CLOCK:]):
+                created = max([created, *(created_at(run) + 1 for run in newest_first(root)[:1])])
     return created
 
 
 def newest_first(root: Path, log_name: str | None = None) -> list[Path]:
     """The run folders under `root`, or those of one `log_name`."""
-    names = os.listdir(root) if root.is_dir() else []
+    names = files.names_in(root)
     if log_name is None:
-        found = [root / name for name in names if log_name_of(name) or os.path.isfile(root / name / RECORD)]
+        found = [root / name for name in names if log_name_of(name) or files.is_file(root / name / RECORD)]
     else:
         found = [root / name for name in names if log_name_of(name) == log_name]
-    return sorted(filter(Path.is_dir, found), key=_created, reverse=True)
+    return sorted(filter(files.is_dir, found), key=created_at, reverse=True)
+
+
+def link(target: Path, folder: Path) -> str:
+    """How the record in `folder` names `target`: relative to itself if it can, so that a project can be moved."""
+    if not (files.in_bucket(target) or files.in_bucket(folder)):
+        return os.path.relpath(target, folder)
+    is_same_bucket = str(target).split("/")[:3] == str(folder).split("/")[:3]
+    return posixpath.relpath(f"/{target}", f"/{folder}") if is_same_bucket else str(target)
+
+
+def follow(link: str | None, folder: Path) -> Path | None:
+    """The folder that the record in `folder` names."""
+    if not link:
+        return None
+    if "://" in link or os.path.isabs(link):
+        return files.as_path("The run's other folder", link)
+    for part in Path(link).parts:
+        folder = folder.parent if part == ".." else folder / part
+    return folder
 
 
 def log_name_of(folder_name: str) -> str | None:
@@ -124,7 +142,7 @@ def log_name_of(folder_name: str) -> str | None:
 
 def checkpoints(run: Path, *kinds: str) -> list[Path]:
     """A run's checkpoints of the given kinds, from the highest step down."""
-    found = [p for p in run.iterdir() if re.fullmatch(rf"({'|'.join(kinds)})-\d+", p.name) and is_checkpoint(p)]
+    found = [run / name for name in files.names_in(run) if is_of_a_run(name, *kinds) and is_checkpoint(run / name)]
     return sorted(found, key=lambda p: (step_of(p), -kinds.index(p.name.partition("-")[0])), reverse=True)
 
 
@@ -136,26 +154,16 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def try_lock(path: Path) -> "BaseFileLock | None":
-    """A held lock, or None if another holds it. The system frees a dead process's lock."""
-    import filelock
-
-    lock = filelock.FileLock(path, timeout=0, thread_local=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        return None
-    return lock
-
-
-def lock_run(run: Path) -> "BaseFileLock":
-    files.require_writable(run, "To go on with this run, copy it to a writable folder and pass that as ckpt_dir.")
-    if (lock := try_lock(run / ".lock")) is None:
-        raise RuntimeError(
-            f"The run {run} is locked: another process is writing it. Wait for that one to end, or pass another "
-            "log_name."
-        )
-    return lock
+def created_at(run: Path) -> int:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, IsADirectoryError, DamagedError):
+        if isinstance(created := files.read_json(run / RECORD).get("created"), int):
+            return created
+    changed = time.time_ns() if files.in_bucket(run) else run.stat().st_mtime_ns
+    # Whatever damaged the record may have touched the folder, but the run is no newer than its name.
+    with suppress(ValueError, OverflowError):
+        if match := _RUN_NAME.fullmatch(run.name):
+            return min(changed, int(time.mktime(time.strptime(match["timestamp"], _TIMESTAMP)) + 1) * 10**9)
+    return changed
 
 
 def _typed(content: dict[str, Json], schema: Schema, path: Path) -> dict[str, Json]:
@@ -165,15 +173,3 @@ def _typed(content: dict[str, Json], schema: Schema, path: Path) -> dict[str, Js
         if not isinstance(content[name], kind):
             raise DamagedError(f"{path} is damaged: {name!r} cannot be {checks.brief(content[name])}.")
     return {name: content[name] for name in schema}
-
-
-def _created(run: Path) -> int:
-    with suppress(OSError, DamagedError):
-        if isinstance(created := files.read_json(run / RECORD).get("created"), int):
-            return created
-    changed = run.stat().st_mtime_ns
-    # Whatever damaged the record may have touched the folder, but the run is no newer than its name.
-    with suppress(ValueError, OverflowError):
-        if match := _RUN_NAME.fullmatch(run.name):
-            return min(changed, int(time.mktime(time.strptime(match["timestamp"], _TIMESTAMP)) + 1) * 10**9)
-    return changed

@@ -1,10 +1,13 @@
-"""Arrays in and out of an orbax directory. orbax is imported on first use, because that is slow."""
+"""Arrays in and out of an orbax directory on the local disk. orbax is imported on first use, because that is slow."""
 
+import collections
+import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import unquote
 
 import jax
@@ -13,18 +16,26 @@ from jax.sharding import Sharding
 
 from nnxfit._base import graph
 from nnxfit._base.files import DamagedError
+from nnxfit._base.graph import KeyPath
 from nnxfit._base.types import PyTree, Shape
+from nnxfit._checkpoint.shards import Chunk, Shards
 from nnxfit._compat import orbax_files
 
 if TYPE_CHECKING:
-    from orbax.checkpoint import PyTreeCheckpointHandler
+    from orbax.checkpoint import PyTreeCheckpointHandler, RestoreArgs
 
-Types = dict[graph.KeyPath, tuple[Shape, np.dtype]]
-Wanted = Mapping[graph.KeyPath, Sharding | None]
-Loaded = dict[graph.KeyPath, np.ndarray | jax.Array]
+T = TypeVar("T")
+Types = dict[KeyPath, tuple[Shape, np.dtype]]
+Wanted = Mapping[KeyPath, Sharding | None]
+Loaded = dict[KeyPath, np.ndarray | jax.Array]
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "\\": "%5C", ".": "%2E"})  # orbax splits keys at these
 _MIN_BYTES_PER_READ = 16 * 2**20
+_MAX_FOLDER_NAME_BYTES = 240
+# What a disk or a bucket's URL cannot hold, and the names of the checkpoint's other files.
+_NOT_FOR_A_FOLDER = re.compile(
+    r"[\x00-\x1f?]|::|^(\.*|_(CHECKPOINT_)?METADATA|_sharding|commit_success\.txt|nnxfit\.json|metrics\.jsonl)$"
+)
 
 
 def check_path(folder: Path) -> None:
@@ -34,47 +45,80 @@ def check_path(folder: Path) -> None:
         )
 
 
-def write_arrays(folder: Path, arrays: dict[graph.KeyPath, np.ndarray]) -> None:
-    """Writes straight from the arrays' memory, so they must not change until this returns."""
-    from etils import epath
-
-    folder.mkdir()
-    if not arrays:
-        return
-    # orbax finishes its OCDBT format by globbing. Under a path with "[" it finds nothing, reports success, and
-    # leaves a checkpoint that cannot be read. Its format of one folder an array has no such step.
-    use_ocdbt = "[" not in str(folder)
-    handler = _handler(use_ocdbt)
-    handler.save(epath.Path(folder), _nested(arrays))
-    if use_ocdbt:
-        handler.finalize(epath.Path(folder))
-    orbax_files.mark_complete(folder)
+def stored_keys(paths: Iterable[KeyPath]) -> dict[KeyPath, KeyPath]:
+    """Each array's keys in orbax's tree. Joined by dots, they name its folder, so some need a made-up name."""
+    keys = {path: tuple(key.translate(_ESCAPES) for key in path) for path in paths}
+    alike = collections.Counter(".".join(each).casefold() for each in keys.values())  # as macOS and Windows see them
+    for path, each in keys.items():
+        name = ".".join(each)
+        if _NOT_FOR_A_FOLDER.search(name) or alike[name.casefold()] > 1 or len(name.encode()) > _MAX_FOLDER_NAME_BYTES:
+            keys[path] = ("%" + hashlib.sha256(name.encode()).hexdigest()[:32],)
+    return keys
 
 
-def require_readable(folder: Path, arrays: dict[graph.KeyPath, np.ndarray]) -> None:
-    """Has orbax open what `write_arrays` wrote: every array, or in a small save, where that is slow, one."""
+def write_arrays(folder: Path, arrays: Mapping[KeyPath, tuple[Shards, Iterable[Chunk]]]) -> None:
+    """Writes these chunks of each array, under its stored keys. Process 0 also writes what describes them all."""
     import orbax.checkpoint as ocp
     from etils import epath
 
-    if sum(array.nbytes for array in arrays.values()) > _MIN_BYTES_PER_READ:
-        sound = Reader(folder, escaped=True).types == {path: (a.shape, a.dtype) for path, a in arrays.items()}
-    else:
-        path = min(arrays, key=lambda path: arrays[path].nbytes)
-        request = ocp.args.PyTreeRestore(_nested({path: arrays[path]}), partial_restore=True)
-        (found,) = jax.tree.leaves(_handler().restore(epath.Path(folder), args=request))
-        sound = found is not arrays[path] and found.tobytes() == arrays[path].tobytes()
-    if not sound:
-        raise ValueError(f"orbax does not read back the arrays that it wrote to {folder}.")
+    from nnxfit._compat.orbax_chunks import Chunked, ChunkedHandler
+
+    tree = {
+        keys: Chunked(*shards.grid, shards.dtype, [(shards.grid.index(each), shards.chunks[each]) for each in chunks])
+        for keys, (shards, chunks) in arrays.items()
+    }
+    if jax.process_index() > 0:
+        tree = {keys: array for keys, array in tree.items() if array.parts}
+    if tree:
+        kinds = ocp.type_handlers  # orbax warns of a registry that lacks jax.Array
+        registry = kinds.create_type_handler_registry((Chunked, ChunkedHandler()), (jax.Array, kinds.ArrayHandler()))
+        # A handler, not a Checkpointer: that would add a commit of its own, and note this machine's path in it.
+        ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,  # with a file for each chunk, checkpoints can share a chunk, and readers fetch only theirs
+            use_compression=False,  # which would hold a second copy of all the arrays
+            type_handler_registry=registry,
+        ).save(epath.Path(folder), _nested(tree))
+        if jax.process_index() == 0:
+            orbax_files.mark_complete(folder)
+
+
+def read_arrays(folder: Path, wanted: Wanted) -> Loaded:
+    """Arrays that `write_arrays` wrote, by their stored keys. Only the files of this process's chunks must exist."""
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    check_path(folder)
+    how = {keys: _restore_args(sharding) for keys, sharding in wanted.items()}
+    request = ocp.args.PyTreeRestore(_nested(dict.fromkeys(wanted, 0)), _nested(how), partial_restore=True)
+    try:
+        return graph.by_path(_reader().restore(epath.Path(folder), args=request))
+    except Exception as error:
+        raise _unreadable(folder, error) from error
+
+
+def in_groups(wanted: Wanted, types: Types) -> Iterator[Wanted]:
+    """orbax buffers the files of all the arrays that it reads at once, so it gets a sixteenth at a time."""
+    sizes = {path: math.prod(types[path][0]) * types[path][1].itemsize for path in wanted}
+    limit = max(sum(sizes.values()) // 16, _MIN_BYTES_PER_READ)
+    group: dict[KeyPath, Sharding | None] = {}
+    held = 0
+    for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest while memory is emptiest
+        if group and held + sizes[path] > limit:
+            yield group
+            group, held = {}, 0
+        group[path], held = wanted[path], held + sizes[path]
+    if group:
+        yield group
 
 
 class Reader:
-    """The arrays of an orbax directory. With `escaped`, it is one that `write_arrays` wrote."""
+    """The arrays of any orbax directory. With `escaped`, it is a checkpoint of our format 1."""
 
     def __init__(self, folder: Path, *, escaped: bool = False) -> None:
         from etils import epath
 
         check_path(folder)
-        self._folder, self._handler = epath.Path(folder), _handler()
+        self._folder, self._handler = epath.Path(folder), _reader()
         try:
             leaves, self._structure = jax.tree.flatten_with_path(self._handler.metadata(self._folder).tree)
             self._paths = [tuple(map(unquote if escaped else str, graph.path_of(keys))) for keys, _ in leaves]
@@ -84,71 +128,52 @@ class Reader:
                 if getattr(leaf, "shape", None) is not None
             }
         except Exception as error:
-            raise self._damaged(error) from error
+            raise _unreadable(folder, error) from error
 
     def read(self, wanted: Wanted) -> Loaded:
         """Each wanted array with its sharding, of which each device reads only its part, or in NumPy."""
         try:
-            return {path: array for group in self._groups(wanted) for path, array in self._restore(group).items()}
+            groups = in_groups(wanted, self.types)
+            return {path: array for group in groups for path, array in self._restore(group).items()}
         except Exception as error:
-            raise self._damaged(error) from error
-
-    def _groups(self, wanted: Wanted) -> Iterator[Wanted]:
-        """orbax buffers the files of all the arrays that it reads at once, so it gets a sixteenth at a time."""
-        sizes = {path: math.prod(self.types[path][0]) * self.types[path][1].itemsize for path in wanted}
-        limit = max(sum(sizes.values()) // 16, _MIN_BYTES_PER_READ)
-        group: dict[graph.KeyPath, Sharding | None] = {}
-        held = 0
-        for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest while memory is emptiest
-            if group and held + sizes[path] > limit:
-                yield group
-                group, held = {}, 0
-            group[path], held = wanted[path], held + sizes[path]
-        if group:
-            yield group
+            raise _unreadable(Path(self._folder), error) from error
 
     def _restore(self, wanted: Wanted) -> Loaded:
         import orbax.checkpoint as ocp
 
         item = [0 if path in wanted else ocp.PLACEHOLDER for path in self._paths]
-        how = [
-            ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
-            for sharding in map(wanted.get, self._paths)
-        ]
+        how = [_restore_args(wanted.get(path)) for path in self._paths]
         request = ocp.args.PyTreeRestore(*(jax.tree.unflatten(self._structure, leaves) for leaves in (item, how)))
         pairs = zip(self._paths, jax.tree.leaves(self._handler.restore(self._folder, args=request)), strict=True)
         return {path: array for path, array in pairs if path in wanted}
 
-    def _damaged(self, error: Exception) -> DamagedError:
-        return DamagedError(f"Checkpoint {self._folder} is damaged: orbax cannot read it ({error!s:.200}).")
+
+def _restore_args(sharding: Sharding | None) -> "RestoreArgs":
+    import orbax.checkpoint as ocp
+
+    return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
 
 
-def _nested(arrays: dict[graph.KeyPath, np.ndarray]) -> PyTree:
+def _unreadable(folder: Path, error: Exception) -> DamagedError:
+    return DamagedError(f"Checkpoint {folder} is damaged: orbax cannot read it ({error!s:.200}).")
+
+
+def _nested(leaves: Mapping[KeyPath, T]) -> PyTree:
     tree: PyTree = {}
-    for path, array in arrays.items():
-        *parents, name = (key.translate(_ESCAPES) for key in path)
+    for (*parents, name), leaf in leaves.items():
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
-        node[name] = array
+        node[name] = leaf
     return tree
 
 
-def _handler(use_ocdbt: bool = True) -> "PyTreeCheckpointHandler":
-    """A handler, not a Checkpointer: that would add a commit of its own, and note this machine's path in it."""
+def _reader() -> "PyTreeCheckpointHandler":
     import orbax.checkpoint as ocp
 
-    me, handlers = jax.process_index(), ocp.type_handlers
-    return ocp.PyTreeCheckpointHandler(
-        use_ocdbt=use_ocdbt,
-        # Compressing and deep-copying would each hold a second copy of all the arrays.
-        use_compression=False,
-        type_handler_registry=handlers.create_type_handler_registry(
-            *((kind, handlers.get_type_handler(kind)) for kind in handlers.supported_types() if kind is not np.ndarray),
-            (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
-        ),
-        # It waits for no other process, so a dead one cannot hang a write.
-        multiprocessing_options=ocp.options.MultiprocessingOptions(
-            primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}"
-        ),
+    me = jax.process_index()
+    # It waits for no other process, so one process can read by itself.
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"nnxfit{me}"
     )
+    return ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)

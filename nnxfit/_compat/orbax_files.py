@@ -3,15 +3,24 @@
 import re
 from pathlib import Path
 
+from nnxfit._base import files
+
 # Each of these shows that orbax wrote a folder, even if the rest of it is lost.
 SIGNS = ("_METADATA", "default/_METADATA", "_CHECKPOINT_METADATA", "orbax.checkpoint", "manifest.ocdbt", "_sharding")
+DESCRIPTIONS = ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")  # of the whole checkpoint
 WRITTEN = re.compile(
     r"_(CHECKPOINT_)?METADATA|commit_success\.txt|(ocdbt\.process_\d+/)?(manifest\.ocdbt|d/[0-9a-f]{32})"
+    r"|[^/]+/(\.zarray|\d+(\.\d+)*)"
 )
 
 
+def array_file(keys: tuple[str, ...], chunk: tuple[int, ...] | None = None) -> str:
+    """The file of an array's chunk, or the one that describes the array."""
+    return f"{'.'.join(keys)}/{'.zarray' if chunk is None else '.'.join(map(str, chunk)) or 0}"
+
+
 def holds_a_tree(folder: Path) -> bool:
-    return (folder / "_METADATA").is_file()
+    return files.is_file(folder / "_METADATA")
 
 
 def mark_complete(folder: Path) -> None:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnxfit._base import checks
-from nnxfit._base.files import PathLike, local_path
+from nnxfit._base.files import PathLike, as_path
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._base.types import Data, Optimizers, PyTree
 from nnxfit._callbacks.best import Best
@@ -75,8 +75,8 @@ def fit(
         until: the length of the run as a `Period`, in place of `num_epochs`.
         best: which models to keep. None means the highest accuracy of classes, or else the lowest loss.
         callbacks: any of `Callback`, `Evaluate`, `Checkpoint` and `EarlyStop`.
-        ckpt_dir: the root of the checkpoint folders, or None to write none.
-        log_dir: the root of the log folders, or None to write none.
+        ckpt_dir: the root of the checkpoint folders, as a path or an `s3://` or `gs://` URL. None writes none.
+        log_dir: the root of the log folders, as a path or a URL. None writes none.
         resume: whether to continue the newest run of this `log_name`, bit for bit, if there is one.
         seed: decides the order of the data, `clock.key` and the `rngs` that the model is called with.
         mesh: a mesh with a `data` axis. None means the ambient mesh, or else all devices.
@@ -112,8 +112,8 @@ def fit(
         has_test_ds=test_ds is not None,
         log_name=check_name("log_name", log_name),
         hparams=plain(hparams),
-        ckpt_root=None if ckpt_dir is None else local_path("ckpt_dir", ckpt_dir),
-        log_root=None if log_dir is None else local_path("log_dir", log_dir),
+        ckpt_root=None if ckpt_dir is None else as_path("ckpt_dir", ckpt_dir),
+        log_root=None if log_dir is None else as_path("log_dir", log_dir),
         resume=resume,
         batch_size=batch_size,
         seed=checks.seed(seed),

@@ -1,6 +1,7 @@
 """A run, read back from its folder."""
 
-from nnxfit._base.files import PathLike, local_path
+from nnxfit._base import files
+from nnxfit._base.files import PathLike
 from nnxfit._checkpoint import runs
 from nnxfit._checkpoint.find import find
 from nnxfit._checkpoint.format import SavedCheckpoint
@@ -16,12 +17,12 @@ def load_run(path: PathLike) -> Run:
     Args:
         path: a run's folder under `log_dir` or `ckpt_dir`, or one of those roots for its newest run.
     """
-    given = local_path("path", path)
-    candidates = [given] if (given / runs.RECORD).is_file() else runs.newest_first(given)
-    if (folder := next((each for each in candidates if (each / runs.RECORD).is_file()), None)) is None:
+    given = files.as_path("path", path)
+    candidates = [given] if files.is_file(given / runs.RECORD) else runs.newest_first(given)
+    if (folder := next((each for each in candidates if files.is_file(each / runs.RECORD)), None)) is None:
         raise FileNotFoundError(f"No run at {given}: expected a folder with {runs.RECORD}, or a root of such folders.")
     record = runs.Record.read(folder)
-    ckpt_dir, log_dir = (name and local_path("path", folder / name) for name in (record.ckpt_dir, record.log_dir))
+    ckpt_dir, log_dir = (runs.follow(link, folder) for link in (record.ckpt_dir, record.log_dir))
     history, done, epoch, best = find_history(folder, record), Progress(**record.done), record.epoch, record.best
     kept = find(ckpt_dir, "best") if ckpt_dir else None
     if record.status == "running":  # still going, or killed: the record is from its start
@@ -31,6 +32,4 @@ def load_run(path: PathLike) -> Run:
     best_model = (
         BestModel(best["metric"], best["value"], best["step"], best["epoch"], kept, best["mode"]) if best else None
     )
-    return view_of(
-        RunState(None, None, done, epoch, record.status, history, best_model, ckpt_dir or None, log_dir or None)
-    )
+    return view_of(RunState(None, None, done, epoch, record.status, history, best_model, ckpt_dir, log_dir))

@@ -1,11 +1,12 @@
 """Where a run starts: at the beginning, or where an earlier one left off."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from nnxfit._base import cluster, devices, text
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import Graph, name_of, without_sown
 from nnxfit._base.types import Json
-from nnxfit._checkpoint import format, runs
+from nnxfit._checkpoint import locks, runs, writer
 from nnxfit._checkpoint.format import SavedCheckpoint
 from nnxfit._checkpoint.model import fill
 from nnxfit._checkpoint.store import find_history
@@ -29,6 +30,8 @@ from nnxfit._loop.state import BestModel
 from nnxfit._steps.complete import rates_of
 from nnxfit.data._source import Cursor, Source
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Start:
@@ -38,12 +41,13 @@ class Start:
     hparams: dict[str, Json]
     point: ResumePoint
     name: str | None = None
+    lock: locks.Lock | None = None  # on process 0
     best_models: Sequence[BestModel] = ()
 
 
 class _Chosen(NamedTuple):
     run: str
-    point: str | None  # the newest sound one
+    points: list[str]  # the newest first
     earlier: dict[str, Json]  # the fields of its record that stay
     after_divergence: bool
 
@@ -51,46 +55,53 @@ class _Chosen(NamedTuple):
 def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack) -> Start:
     """With `resume=True` and an earlier run, this locks it and loads its arrays into the user's objects."""
     record, root = runs.Record(settings.log_name, 0, until=repr(settings.until), identity=identity), settings.ckpt_root
-    chosen = cluster.on_leader(lambda: _choose(root, settings, identity, stack)) if root and settings.resume else None
+    lock = None
+
+    def lock_and_choose() -> _Chosen | None:
+        nonlocal lock
+        for folder in runs.newest_first(root, settings.log_name)[:1] if root else ():
+            stack.callback((lock := locks.lock_run(folder)).release)
+            return _choose(folder, settings, identity)
+        return None
+
+    chosen = cluster.on_leader(lock_and_choose) if settings.resume else None
     if root is None or chosen is None:
         return Start(record, settings.hparams, ResumePoint())
-    name, point_name, earlier, after_divergence = chosen
+    name, points, earlier, after_divergence = chosen
     log_dir = settings.log_root and settings.log_root / name
-    if point_name is None:
-        point = _ended_without_a_point(plan, root / name, log_dir, identity)
+    if points:
+        load = partial(_load, plan, here=identity, until=settings.until, after_divergence=after_divergence)
+        point = _load_newest_sound([root / name / each for each in points], load)
     else:
-        point = _load(plan, SavedCheckpoint(root / name / point_name), identity, settings.until, after_divergence)
+        point = _ended_without_a_point(plan, root / name, log_dir, identity)
     hparams = settings.hparams
     if log_dir and cluster.leads():
         hparams = true_hparams(log_dir, hparams, point.done.steps, has_ended=point.ended is not None)
-    best_models = [BestModel(*each) for each in cluster.on_leader(lambda: _best_models(root / name))]
     outcome: dict[str, Json] = {"status": point.ended or "running", "done": point.done._asdict(), "epoch": point.epoch}
-    return Start(replace(record, **earlier, **outcome), hparams, point, name, best_models)
+    return Start(replace(record, **earlier, **outcome), hparams, point, name, lock, _best_models(root / name))
 
 
-def _choose(root: Path, settings: Settings, identity: Json, stack: ExitStack) -> _Chosen | None:
-    for folder in runs.newest_first(root, settings.log_name)[:1]:
-        stack.callback(runs.lock_run(folder).release)
-        format.tidy(folder)
-        record = runs.Record(settings.log_name, folder.stat().st_mtime_ns)
-        with suppress(FileNotFoundError, DamagedError):  # a resume point holds all that is needed
-            record = runs.Record.read(folder)
-        points, done = runs.checkpoints(folder, "resume", "step"), Progress(**record.done)
-        has_ended, kept = record.status in ("finished", "stopped"), {"created": record.created, "best": record.best}
-        if _is_over(record.status, record.until, done, settings.until) and done.steps not in map(runs.step_of, points):
-            return _Chosen(folder.name, None, kept, False)
-        if points:
-            if has_ended and runs.step_of(points[0]) < done.steps:
-                warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
-            # The record has the new optimizer from the first resume after a divergence on, and the point has the old.
-            diverged = record.status == "diverged" or record.identity.get("optimizer") == identity["optimizer"]
-            return _Chosen(folder.name, _newest_sound(points).name, kept, diverged)
-        if has_ended:
-            raise ValueError(
-                f"The run {text.short_path(folder)} ended without resume=True, so it kept no optimizer state and "
-                "cannot be extended. To train on from its best model, call load_ckpt and pass another log_name."
-            )
-        warn(f"The run {text.short_path(folder)} ended before its first resume point, so a new one starts.")
+def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
+    writer.tidy(folder)
+    record = runs.Record(settings.log_name, runs.created_at(folder))
+    with suppress(FileNotFoundError, DamagedError):  # a resume point holds all that is needed
+        record = runs.Record.read(folder)
+    points, done = runs.checkpoints(folder, "resume", "step"), Progress(**record.done)
+    has_ended, kept = record.status in ("finished", "stopped"), {"created": record.created, "best": record.best}
+    if _is_over(record.status, record.until, done, settings.until) and done.steps not in map(runs.step_of, points):
+        return _Chosen(folder.name, [], kept, False)
+    if points:
+        if has_ended and runs.step_of(points[0]) < done.steps:
+            warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
+        # The record has the new optimizer from the first resume after a divergence on, and the point has the old.
+        diverged = record.status == "diverged" or record.identity.get("optimizer") == identity["optimizer"]
+        return _Chosen(folder.name, [point.name for point in points], kept, diverged)
+    if has_ended:
+        raise ValueError(
+            f"The run {text.short_path(folder)} ended without resume=True, so it kept no optimizer state and "
+            "cannot be extended. To train on from its best model, call load_ckpt and pass another log_name."
+        )
+    warn(f"The run {text.short_path(folder)} ended before its first resume point, so a new one starts.")
     return None
 
 
@@ -99,30 +110,49 @@ def _is_over(status: str | None, earlier_until: str, done: Progress, until: Peri
     return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
 
 
-def _newest_sound(points: list[Path]) -> Path:
-    failures = []
-    for point in points:
+def _unless_damaged(read: Callable[[], T]) -> T:
+    """Each process reads other files. If one of them finds damage, all raise DamagedError."""
+    result: list[T] = []
+
+    def attempt() -> str | None:
         try:
-            SavedCheckpoint(point).verify()
+            result.append(read())
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    for damage in filter(None, cluster.together(attempt)):
+        raise DamagedError(damage)
+    return result[0]
+
+
+def _load_newest_sound(points: list[Path], load: Callable[[SavedCheckpoint], ResumePoint]) -> ResumePoint:
+    failures = []
+    for path in points:
+        try:
+            point = load(_unless_damaged(partial(SavedCheckpoint, path)))
         except DamagedError as error:
             failures.append(str(error))
             continue
         if failures:
-            warn(f"{failures[0]} Falling back to the earlier {point.name}.")
+            warn(f"{failures[0]} Falling back to the earlier {path.name}.")
         return point
     raise DamagedError(f"{failures[0]} There is no sound earlier one. To start afresh, pass resume=False.")
 
 
-def _best_models(folder: Path) -> list[list[Json]]:
-    """The fields of each best model that is sound. A damaged one may be beaten or written again."""
+def _best_models(folder: Path) -> list[BestModel]:
+    """The best models that are sound. A damaged one may be beaten or written again."""
+
+    def verified(name: str) -> BestModel:
+        (checkpoint := SavedCheckpoint(folder / name)).verify(jax.process_index(), jax.process_count())
+        return BestModel(**{key: checkpoint.about.get(key) for key in BestModel.__dataclass_fields__})
+
     found = []
-    for path in runs.checkpoints(folder, "best"):
+    for name in cluster.on_leader(lambda: [path.name for path in runs.checkpoints(folder, "best")]):
         try:
-            (checkpoint := SavedCheckpoint(path)).verify()
+            found.append(_unless_damaged(partial(verified, name)))
         except DamagedError as error:
             warn(str(error))
-        else:
-            found.append([checkpoint.about.get(key) for key in BestModel.__dataclass_fields__])
     return found
 
 
@@ -140,7 +170,9 @@ def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, af
         state = "Its state does not fit the saved one, and starts over" if other_state else "Its state is kept"
         warn(f"The run had diverged, and goes on from step {checkpoint.step} although {other_optimizer[0]}. {state}.")
 
-    point, saved = resume_point.decode(checkpoint, graph, shardings, with_optimizer=not other_state)
+    point, saved = _unless_damaged(
+        partial(resume_point.decode, checkpoint, graph, shardings, with_optimizer=not other_state)
+    )
     if not _is_over(point.ended, point.until, point.done, until):
         point = replace(point, ended=None, cursor=_cursor(point.cursor, plan.training.source, there, here))
     for i, path in enumerate(graph.paths):

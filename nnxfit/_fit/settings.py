@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flax import nnx
 
-from nnxfit._base import checks, cluster, devices
+from nnxfit._base import checks, cluster, devices, files
 from nnxfit._base.graph import Graph, without_intermediates
 from nnxfit._base.types import Json
 from nnxfit._callbacks.best import Best
@@ -51,6 +51,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.ckpt_root is not None:
             check_path(self.ckpt_root)
+        if files.in_bucket(self.ckpt_root) or files.in_bucket(self.log_root):
+            files.check_url("log_name", self.log_name)
         if self.ckpt_root is None and (self.resume or any(isinstance(each, Checkpoint) for each in self.callbacks)):
             raise ValueError(f"{'resume=True' if self.resume else 'Checkpoint'} needs a ckpt_dir, got None.")
         if len(set(names := [each.name for each in self.evaluations])) < len(names):

@@ -4,12 +4,13 @@ import gc
 from contextlib import ExitStack
 from pathlib import Path
 
-from nnxfit._base import cluster, text
+from nnxfit._base import cluster, files, text
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._callbacks.best import KeepBest
 from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.evaluate import Evaluator
 from nnxfit._callbacks.user import Callback
+from nnxfit._checkpoint.shards import Copier
 from nnxfit._checkpoint.store import RunStore
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.fast_runner import FastRunner
@@ -44,7 +45,8 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
         start = resume.find_start(plan, settings, identity, stack)
         point, status = start.point, start.point.ended or "running"
         engine = _engine(plan, settings, start, watch)
-        evaluator = _evaluator(plan, settings, engine, signals, watch)
+        copier = Copier(engine.state.arrays)
+        evaluator = _evaluator(plan, settings, engine, copier, signals, watch)
         criteria = Criteria.of(settings, plan.job.usual_metrics)
         keep_best = KeepBest(settings.best.keep, criteria.best, evaluator, start.best_models, point)
         names: dict[str, list[str] | None] = {}
@@ -56,11 +58,11 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             if point.done.steps == 0:
                 warn_if_spent(named_optimizers(plan.optimizer))
 
-        store = RunStore.open(start.record, start.name, settings.ckpt_root, settings.log_root, stack)
+        store = RunStore.open(start.record, start.name, start.lock, settings.ckpt_root, settings.log_root, stack)
         periodic = next((each for each in settings.callbacks if isinstance(each, Checkpoint)), None)
         every, keep = (as_period("every", periodic.every), periodic.keep) if periodic else (None, 0)
         checkpointer = Checkpointer(
-            store, lambda: identity | {"data": source.describe()}, every, keep, keeps_last=settings.resume
+            store, copier, lambda: identity | {"data": source.describe()}, every, keep, keeps_last=settings.resume
         )
         state = RunState(
             plan.model, plan.optimizer, point.done, point.epoch, status, list(point.history),
@@ -102,7 +104,9 @@ def _engine(plan: Plan, settings: Settings, start: resume.Start, watch: Stopwatc
     return Engine(state, runner, settings.seed, start.point.totals)
 
 
-def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals, watch: Stopwatch) -> Evaluator:
+def _evaluator(
+    plan: Plan, settings: Settings, engine: Engine, copier: Copier, signals: Signals, watch: Stopwatch
+) -> Evaluator:
     scorers, steps = {}, plan.training.source.steps
     for each, (source, step, check) in zip(settings.evaluations, plan.job.scoring, strict=True):
         if source.one_shot and each.max_batches is None and each.every != settings.until:
@@ -116,16 +120,19 @@ def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals,
     def fraction(at: Boundary) -> float:
         return float(fraction_done(settings.until, at.done, at.batches, steps))
 
-    return Evaluator(engine, scorers, signals, fraction)
+    return Evaluator(engine, scorers, signals, fraction, copier)
 
 
 def _loggers(plan: Plan, settings: Settings, start: resume.Start, criteria: Criteria, store: RunStore) -> list[Logger]:
     loggers: list[Logger] = []
     point = start.point
-    if store.log_dir:
+    if store.log_dir and store.log_folder:
         first_new_step = point.done.steps + (point.done.steps > 0 and not point.pending)
-        loggers.append(JsonFiles(store.log_dir, start.hparams, point.history))
-        loggers.append(TensorBoard(store.log_dir, start.hparams, point.history, first_new_step))
+        loggers.append(JsonFiles(store.log_folder, start.hparams, point.history))
+        has_events = any(name.startswith("events.out.") for name in files.names_in(store.log_dir))
+        loggers.append(
+            TensorBoard(store.log_folder, start.hparams, () if has_events else point.history, first_new_step)
+        )
     if settings.progress:
         facts = {"devices": plan.layout.describe(), **plan.facts()}
         facts |= {"engine": f"nnx.jit, one step a call, since {settings.why_plain}"} if settings.why_plain else {}

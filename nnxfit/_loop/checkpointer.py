@@ -1,7 +1,7 @@
 """When a run is saved."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from flax import nnx
 from nnxfit._base import cluster
 from nnxfit._base.graph import Arrays, Graph, name_of
 from nnxfit._base.types import Json
+from nnxfit._checkpoint.shards import Copier, Shards
 from nnxfit._checkpoint.store import RunStore
 from nnxfit._loop import resume_point
 from nnxfit._loop.period import Period, crossed
@@ -42,11 +43,18 @@ class Snapshot(NamedTuple):
     arrays: Arrays
 
 
-def refuse_nan(graph: Graph, host_arrays: Arrays, step: int) -> None:
-    """Keeps out of every checkpoint the weights that the last update, or an unreported loss, has ruined."""
-    for i in graph.select(nnx.Param):
-        if np.isnan(host_arrays[i]).any():
-            raise Diverged(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {step}.")
+def refuse_nan(graph: Graph, arrays: Sequence[Shards | None], step: int) -> None:
+    """Keeps out of every checkpoint the weights that the last update, or an unreported loss, has ruined.
+
+    Each process looks at its own shards, so all must call this.
+    """
+    changed = {i: shards for i in graph.select(nnx.Param) if (shards := arrays[i]) and shards.frozen is None}
+    ruined = (i for i, shards in changed.items() if any(np.isnan(chunk).any() for chunk in shards.chunks.values()))
+    for i in cluster.gather(next(ruined, None)):
+        if i is not None:
+            error = Diverged(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {step}.")
+            cluster.mark_as_known(error)
+            raise error
 
 
 def _about(best: BestModel) -> dict[str, Json]:
@@ -65,6 +73,7 @@ class Checkpointer:
     def __init__(
         self,
         store: RunStore,
+        copier: Copier,
         identity: Callable[[], Json],
         every: Period | None,
         keep: int,
@@ -73,7 +82,7 @@ class Checkpointer:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.store, self._identity, self._every, self._keep = store, identity, every, keep
-        self._keeps_last, self._clock, self._not_before = keeps_last, clock, -float("inf")
+        self._copier, self._keeps_last, self._clock, self._not_before = copier, keeps_last, clock, -float("inf")
         self.periods = [each for each in (every, RESUME_PERIOD) if each and store.ckpt_dir]
 
     def keep_best(self, ranking: Ranking) -> BestModel | None:
@@ -102,7 +111,7 @@ class Checkpointer:
         """For a run that was cut short. `snapshot` is None if its state cannot be trusted."""
         try:
             if self.store.ckpt_dir and snapshot:
-                self._write("resume", _RESUME_POINTS_KEPT, snapshot)
+                self._save("resume", _RESUME_POINTS_KEPT, snapshot)
         finally:
             self._close(run, discard_resume_points=False)
 
@@ -113,8 +122,9 @@ class Checkpointer:
         point, graph, state = snapshot()
         self.store.wait()  # so that the host holds one copy of the state at a time
         arrays, about = resume_point.encode(point, graph, state, self._identity())
-        refuse_nan(graph, list(arrays.values()), point.done.steps)
-        self.store.save_point(kind, keep, arrays, about, list(point.history))
+        shards = self._copier.copy(arrays, point.done.steps)
+        refuse_nan(graph, list(shards.values()), point.done.steps)
+        self.store.save_point(kind, keep, shards, about, list(point.history))
 
     def _close(self, run: RunState, *, discard_resume_points: bool) -> None:
         best = run.best and _about(run.best)

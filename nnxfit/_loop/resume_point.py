@@ -9,13 +9,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Sharding
 
-from nnxfit._base import cluster, devices
+from nnxfit._base import cluster
 from nnxfit._base.files import Row
 from nnxfit._base.graph import Arrays, Graph, KeyPath, by_path
-from nnxfit._base.types import Json, Metric
+from nnxfit._base.types import Json, Leaf, Metric
 from nnxfit._checkpoint.format import SavedCheckpoint
 from nnxfit._checkpoint.model import differences, type_of
-from nnxfit._checkpoint.store import HostArrays
 from nnxfit._engine.accumulator import Totals
 from nnxfit._loop.period import Progress
 from nnxfit.data._source import Cursor
@@ -44,8 +43,8 @@ class ResumePoint:
     history: Sequence[Row] = ()
 
 
-def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> tuple[HostArrays, dict[str, Json]]:
-    """The arrays on the host, the state's first, and what goes into the manifest. All processes must call this."""
+def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> tuple[dict[KeyPath, Leaf], Json]:
+    """The arrays, the state's first, and what goes into the manifest. All processes must call this."""
     arrays = dict(zip(_stored_paths(graph), state, strict=True))
     arrays |= {("totals", *path): array for path, array in by_path(point.totals).items()}
     pending = point.pending
@@ -59,7 +58,7 @@ def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> t
         "loaders": cluster.gather(point.cursor.state),
         "identity": identity,
     }
-    return dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True)), about
+    return arrays, about
 
 
 def saved_identity(checkpoint: SavedCheckpoint) -> Json:
@@ -109,7 +108,7 @@ def _stored_paths(graph: Graph) -> list[KeyPath]:
     ]
 
 
-def _totals(arrays: HostArrays) -> Totals | None:
+def _totals(arrays: dict[KeyPath, np.ndarray]) -> Totals | None:
     if not arrays:
         return None
     tallies: dict[str, Arrays] = {}

@@ -11,7 +11,7 @@ from flax import nnx
 from nnxfit._base.files import Row
 from nnxfit._base.text import add_uniquely
 from nnxfit._base.types import Metric, Optimizers
-from nnxfit._checkpoint.store import HostArrays
+from nnxfit._checkpoint.shards import Tree
 from nnxfit._loop.period import Progress
 
 
@@ -32,7 +32,7 @@ class Ranking(NamedTuple):
 
     best: BestModel | None  # its path is the store's to give
     steps: list[int]
-    new: tuple[BestModel, HostArrays] | None = None
+    new: tuple[BestModel, Tree] | None = None
 
 
 class MetricNames:

@@ -22,12 +22,11 @@ class TensorBoard:
     """A logger.
 
     Args:
-        history: the rows up to the point that the run resumes from. They are written if the events are gone.
+        lost: the rows up to the point that the run resumes from, if their events are gone.
         first_step: TensorBoard forgets what an earlier attempt logged from this step on.
     """
 
-    def __init__(self, folder: Path, hparams: Mapping[str, Json], history: Sequence[Row], first_step: int) -> None:
-        lost = () if any(folder.glob("events.out.*")) else history
+    def __init__(self, folder: Path, hparams: Mapping[str, Json], lost: Sequence[Row], first_step: int) -> None:
         self._tb, self._file = import_tensorboardx(), open_event_file(folder)
         self._status, self._live_at, self._mark = Status(), -math.inf, (0, 0.0)
         self._tags: dict[tuple[str, str], str] = {}

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nnxfit._base import checks, cluster, files, text
-from nnxfit._base.files import DamagedError, PathLike, local_path
+from nnxfit._base.files import DamagedError, PathLike, as_path
 from nnxfit._base.types import Data
-from nnxfit._checkpoint import format, runs
+from nnxfit._checkpoint import format, locks, runs
 from nnxfit._fit.fit import fit
 from nnxfit._fit.load_run import load_run
 from nnxfit._loop.run import Run
@@ -43,7 +43,7 @@ def sweep(
     """Trains a model for each setting and seed, and ranks the settings.
 
     Each run is an ordinary call of `fit`. Called again, the sweep skips the runs that have ended and resumes
-    a broken one. Processes that make the same call on a shared disk divide the runs between them.
+    a broken one. Processes that make the same call on a shared disk or bucket divide the runs between them.
 
     Args:
         build: `build(hparams)` returns `(model, optimizer)`, or a dict of arguments for `fit` that includes
@@ -61,9 +61,11 @@ def sweep(
     if taken := [key for key in _SET_BY_THE_SWEEP if key in fit_arguments]:
         raise TypeError(f"sweep sets {', '.join(taken)} for each run. Use name=, seeds= and the settings instead.")
     planned = expand(settings, seeds)
-    root = local_path("ckpt_dir", ckpt_dir) / runs.check_name("name", name)
+    root = as_path("ckpt_dir", ckpt_dir) / runs.check_name("name", name)
+    if files.in_bucket(root):
+        files.check_url("name", name)
     shared = {"train_ds": train_ds, "test_ds": test_ds, "ckpt_dir": root, "progress": False, **fit_arguments}
-    shared["log_dir"] = None if log_dir is None else local_path("log_dir", log_dir) / name
+    shared["log_dir"] = None if log_dir is None else as_path("log_dir", log_dir) / name
     _require_same_arguments(root, shared | {"build": build})
 
     labels = dict(zip(planned, map(describe, differences(planned.values())), strict=True))
@@ -71,17 +73,18 @@ def sweep(
     listed = {runs.log_name_of(folder.name): folder for folder in reversed(runs.newest_first(root))}
     while True:
         for log_name in [each for each in planned if each not in ended]:
-            if (claim := runs.try_lock(root / f".{log_name}.lock")) is None:
-                continue
-            try:
-                folder = listed.get(log_name)
-                if not (reused := _ended(folder)):
+            if reused := _ended(listed.get(log_name)):
+                ended[log_name] = reused
+            elif claim := locks.try_lock(root / f".{log_name}.lock"):
+                try:
                     # Another process may have started this run since the root was listed.
                     folder = next(iter(runs.newest_first(root, log_name)), None)
                     reused = _ended(folder, warn=True)
-                ended[log_name] = reused or _train(build, planned[log_name], log_name, shared, folder)
-            finally:
-                claim.release()
+                    ended[log_name] = reused or _train(build, planned[log_name], log_name, shared, folder)
+                finally:
+                    claim.release()
+            else:
+                continue
             if progress:
                 result = outcome(ended[log_name]) + (" (done earlier)" if reused else "")
                 print(text.printable(f"[{len(ended)}/{len(planned)}] {labels[log_name]}: {result}"), flush=True)
@@ -115,7 +118,7 @@ def _train(build: Build, hparams: Setting, log_name: str, shared: dict[str, Any]
 def _ended(folder: Path | None, *, warn: bool = False) -> Run | None:
     """The run in `folder`, if it has ended and can be read."""
     try:
-        if folder and (folder / runs.RECORD).is_file() and (run := load_run(folder)).status in _ENDED:
+        if folder and files.is_file(folder / runs.RECORD) and (run := load_run(folder)).status in _ENDED:
             return run
     except DamagedError as error:
         if warn:
@@ -135,7 +138,7 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
             ours[key] = str([tuple(field.shape) for field in fields if hasattr(field, "shape")])
     files.require_writable(root, "A sweep keeps its locks there, so pass a ckpt_dir that is a writable folder.")
     path = root / "sweep.json"
-    if not path.exists() or not runs.newest_first(root):
+    if not files.is_file(path) or not runs.newest_first(root):
         files.write_atomically(path, files.format_json({"format": format.VERSION, "arguments": ours}, path.name))
     content = files.read_json(path)
     format.require_version(content, path)
