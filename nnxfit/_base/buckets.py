@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from upath import UPath
 
 
+def read(path: Path) -> bytes:
+    """In one request, so that an object that is being replaced is read whole."""
+    return _upath(path).fs.cat_file(_upath(path).path)
+
+
 def write(path: Path, content: bytes) -> None:
     _upath(path).fs.pipe_file(_upath(path).path, content)
 

@@ -195,7 +195,7 @@ def _within(limit: int, text: str, name: str) -> str:
 def _read(path: Path, limit: int) -> bytes:
     if (size := path.stat().st_size) > limit:
         raise DamagedError(f"{path} has {size:,} bytes, past the limit of {limit:,}.")
-    return path.read_bytes()
+    return buckets.read(path) if in_bucket(path) else path.read_bytes()
 
 
 def _parse(content: bytes, path: Path) -> dict[str, Json]:

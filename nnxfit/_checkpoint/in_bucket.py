@@ -39,7 +39,7 @@ class Draft:
 
     def share(self, name: str, checksum: Checksum, *, is_frozen: bool) -> bool:
         """A chunk that training has not changed belongs to the run. Tells whether the run has it already."""
-        if not is_frozen and (name, checksum) not in self._at_earlier_steps:
+        if not is_frozen and checksum not in self._at_earlier_steps:
             return False
         self._frozen.append(name)
         return self._in_the_run.get(str(checksum.digest)) == checksum.size
@@ -69,8 +69,8 @@ class Draft:
         self._staging.cleanup()
 
     @cached_property
-    def _at_earlier_steps(self) -> set[tuple[str, Checksum]]:
-        return {file for each in self._earlier() if each.step < self._step for file in each.files.items()}
+    def _at_earlier_steps(self) -> set[Checksum]:
+        return {file for each in self._earlier() if each.step < self._step for file in each.files.values()}
 
     @cached_property
     def _in_the_run(self) -> dict[str, int]:

@@ -108,5 +108,5 @@ class _Lease:
 
 def _content(path: Path) -> bytes | None:
     with suppress(FileNotFoundError):
-        return path.read_bytes()
+        return buckets.read(path)
     return None

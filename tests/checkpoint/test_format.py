@@ -15,15 +15,20 @@ from helpers import Net, assert_same
 
 from nnxfit import load_ckpt, save_ckpt
 from nnxfit._base import files
-from nnxfit._checkpoint import format, runs, storage
+from nnxfit._checkpoint import format, runs, storage, writer
 from nnxfit._checkpoint.find import find
+from nnxfit._checkpoint.shards import shards_of
 
 ABOUT = {"kind": "model", "step": 1}
-MINE = ["vocab.json", "notes/a.txt", "d/mine", "ocdbt.process_0/d/mine"]
+MINE = ["vocab.json", "notes/a.txt", "d/mine", "w/mine"]
+
+
+def write_arrays(folder, arrays, *rest):
+    writer.write(folder, {path: shards_of(array) for path, array in arrays.items()}, *rest)
 
 
 def write(folder, value=1.0, history=None, **about):
-    format.write(folder, {("w",): np.full(3, value)}, ABOUT | about, history)
+    write_arrays(folder, {("w",): np.full(3, value)}, ABOUT | about, history)
 
 
 def read(folder):
@@ -73,7 +78,7 @@ def test_pruning_leaves_only_the_users_files_and_they_are_no_checkpoint(tmp_path
     for step in (2, 3):
         if damaged:
             (tmp_path / f"resume-{step}" / format.MANIFEST).write_text("{")
-        format.remove(tmp_path / f"resume-{step}")
+        writer.remove(tmp_path / f"resume-{step}")
     assert sorted(os.listdir()) == ["resume-1", "resume-2"] and files_in(tmp_path / "resume-2") == set(MINE)
     assert runs.checkpoints(tmp_path, "resume") == [find(tmp_path, "last")] == [tmp_path / "resume-1"]
     write(tmp_path / "resume-2", 5.0)
@@ -83,7 +88,7 @@ def test_pruning_leaves_only_the_users_files_and_they_are_no_checkpoint(tmp_path
 def test_tidying_leaves_files_that_only_look_like_ours(tmp_path):
     mine = [".download.partial", ".old.partial/a", ".notes.replaced/a", ".notes.removed/a", "notes/b"]
     add(tmp_path, [*mine, f".{'0' * 32}.partial/checkpoint/a", f".{'1' * 32}.partial"])
-    format.tidy(tmp_path)
+    writer.tidy(tmp_path)
     assert files_in(tmp_path) == set(mine)
 
 
@@ -100,12 +105,12 @@ def test_a_kill_between_any_two_changes_to_the_disk_loses_nothing(tmp_path, repl
 
     sys.setprofile(copy_as_a_kill_would_leave_it)
     try:
-        write(run / "best-1", 2.0) if replacing else format.remove(run / "best-1")
+        write(run / "best-1", 2.0) if replacing else writer.remove(run / "best-1")
     finally:
         sys.setprofile(None)
     seen = set()
     for copy in tmp_path.glob("killed-*"):
-        format.tidy(copy)
+        writer.tidy(copy)
         folder = copy / "best-1"
         seen.add(value := read(folder) if format.is_checkpoint(folder) else None)
         assert os.listdir(copy) == ["best-1"] and (others_in if value else files_in)(folder) == set(MINE)
@@ -114,13 +119,34 @@ def test_a_kill_between_any_two_changes_to_the_disk_loses_nothing(tmp_path, repl
 
 @pytest.mark.parametrize("parent", ["plain", "[a]", "] * ? % # : é 模型 %2F"])
 def test_any_characters_in_the_path_and_the_keys_read_back(tmp_path, parent):
-    keys = ["[0]", "*", "?", "%", "%2F", "#", "a:b", " ", "é模型", "a/b", "a.b", "..", "\\", "0", "value"]
+    keys = [
+        "[0]",
+        "*",
+        "?",
+        "%",
+        "%2F",
+        "#",
+        "a:b",
+        " ",
+        "é模型",
+        "a/b",
+        "a.b",
+        "..",
+        "\\",
+        "0",
+        "value",
+        "A",
+        "a",
+        "a::b",
+        "\n",
+        "x" * 300,
+    ]
     arrays = {(key, key): np.array([i, np.inf, -np.inf], jnp.bfloat16) for i, key in enumerate(keys)}
     (tmp_path / parent).mkdir()
-    format.write(folder := tmp_path / parent / parent, arrays, ABOUT)
+    write_arrays(folder := tmp_path / parent / parent, arrays, ABOUT)
     loaded = format.SavedCheckpoint(folder).read(dict.fromkeys(arrays))
     assert {path: a.tobytes() for path, a in loaded.items()} == {path: a.tobytes() for path, a in arrays.items()}
-    format.remove(folder)
+    writer.remove(folder)
     assert not os.listdir(parent)
 
 
@@ -145,13 +171,28 @@ def test_what_a_reader_would_refuse_is_not_saved(tmp_path, monkeypatch):
     assert read(folder) == 1 and os.listdir() == ["one"]
 
 
-@pytest.mark.parametrize("size", [3, 2**22])
-def test_the_check_of_a_save_notices_an_index_that_orbax_did_not_finish(tmp_path, size):
-    storage.write_arrays(folder := tmp_path / "one", arrays := {("w",): np.ones(size)})
-    storage.require_readable(folder, arrays)
-    (folder / "manifest.ocdbt").unlink()
-    with pytest.raises((ValueError, FileNotFoundError)):
-        storage.require_readable(folder, arrays)
+def test_every_dtype_and_shape_reads_back(tmp_path):
+    dtypes = [bool, jnp.int4, np.int8, jnp.float8_e4m3fn, jnp.bfloat16, np.uint32, np.float32, np.complex64]
+    shapes = [(), (0, 3), (5,), (100, 50)]
+    arrays = {
+        (f"{i}{shape}",): np.random.default_rng(i).integers(-7, 7, shape[::-1]).T.astype(dtype)
+        for (i, dtype), shape in itertools.product(enumerate(dtypes), shapes)
+    }
+    arrays |= {(name,): np.zeros(2000, np.float32) for name in ("_METADATA", "commit_success", "")}
+    write_arrays(tmp_path / "one", arrays, ABOUT)
+    loaded = format.SavedCheckpoint(tmp_path / "one").read(dict.fromkeys(arrays))
+    for path, array in arrays.items():
+        np.testing.assert_array_equal(loaded[path], array, strict=True)
+
+
+@pytest.mark.parametrize("lost", ["_METADATA", "w/.zarray", "w/0"])
+def test_a_save_that_orbax_left_incomplete_does_not_count(tmp_path, monkeypatch, lost):
+    write(folder := tmp_path / "one")
+    whole = storage.write_arrays
+    monkeypatch.setattr(storage, "write_arrays", lambda draft, arrays: whole(draft, arrays) or (draft / lost).unlink())
+    with pytest.raises((ValueError, OSError)):
+        write(folder, 2.0)
+    assert read(folder) == 1 and os.listdir() == ["one"]
 
 
 def test_no_flipped_bit_changes_what_a_manifest_says(tmp_path):
@@ -180,6 +221,6 @@ def test_writing_and_reading_hold_no_second_copy(tmp_path):
     write(folder := tmp_path / "one")
     read(folder)
     arrays = {(str(i),): np.random.default_rng(i).random(2**22, np.float32) for i in range(24)}
-    assert added_at_peak(lambda: format.write(folder, arrays, ABOUT)) < 0.3
+    assert added_at_peak(lambda: write_arrays(folder, arrays, ABOUT)) < 0.3
     assert added_at_peak(lambda: format.SavedCheckpoint(folder).read(dict.fromkeys(arrays))) < 1.3
-    format.remove(folder)
+    writer.remove(folder)

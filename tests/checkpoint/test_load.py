@@ -161,7 +161,7 @@ def test_damage_to_any_file_is_found_before_the_model_is_touched():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: json.dumps(m | {"format": 2}), "format 2.*Upgrade"),
+        (lambda m: json.dumps(m | {"format": 3}), "format 3.*Upgrade"),
         (lambda m: json.dumps(m | {"arrays": 3}), "incomplete"),
         (lambda m: json.dumps(m | {"files": {"../outside": [0, 0]}}), "missing"),
         (lambda m: "[" * 10**6, "nested too deeply"),

@@ -12,7 +12,7 @@ from helpers import Net, python
 
 from nnxfit import save_ckpt, sweep
 from nnxfit._base.files import DamagedError
-from nnxfit._checkpoint import runs
+from nnxfit._checkpoint import locks, runs
 from nnxfit._checkpoint.find import find
 
 BEST = {"metric": "loss", "value": -math.inf, "step": 1, "epoch": 1, "mode": "min"}
@@ -71,7 +71,7 @@ if __name__ == "__main__":
         user = os.geteuid()
         os.seteuid(user or 65534)  # permissions do not stop root
         for call in (
-            lambda: runs.lock_run(folder),
+            lambda: locks.lock_run(folder),
             lambda: save_ckpt(model, folder / "model"),
             lambda: sweep(print, {"lr": 1}, ckpt_dir=folder),
         ):

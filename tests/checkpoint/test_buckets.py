@@ -1,0 +1,241 @@
+"""Runs in a bucket of a real S3 server, against the same runs on the local disk."""
+
+import shutil
+import subprocess
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from helpers import ROOT, Crash, Net, assert_same, blobs, crash_at, quiet_fit, scalars, weights
+from s3_server import BUCKET, S3Server
+
+import nnxfit
+from nnxfit import Best, Callback, Checkpoint, Period, load_ckpt, load_run, save_ckpt
+from nnxfit._base import buckets, files
+from nnxfit._checkpoint import locks, store
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("s3"),
+    pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS"),
+]
+DATA, TEST = blobs(), blobs(30, seed=1)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.variables.items():
+            patch.setenv(name, value)
+        server.start()
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def url(server):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+def objects(url):
+    return buckets.sizes_under(files.as_path("url", url))
+
+
+def train(root, *callbacks, model=None, optimizer=None, **changes):
+    arguments = {"num_epochs": 3, "batch_size": 16, "resume": True, "best": Best("loss"), "callbacks": callbacks}
+    arguments |= {"ckpt_dir": f"{root}/checkpoints", "log_dir": f"{root}/logs"}
+    return quiet_fit(model or Net(stateful=True), DATA, TEST, optimizer or optax.adam(0.03), **arguments | changes)
+
+
+def test_a_crashed_run_resumes_bit_for_bit_and_its_logs_have_each_step_once(url):
+    name = "a [1]* é#%20"
+    with pytest.raises(Crash):
+        train(url, crash_at(6), log_name=name)
+    assert load_run(f"{url}/logs").status == "failed"
+    run, unbroken = train(url, log_name=name), train("local")
+    assert_same((run.model, run.optimizer), (unbroken.model, unbroken.optimizer))
+    assert_same(load_ckpt(Net(stateful=True), f"{url}/checkpoints"), load_ckpt(Net(stateful=True), unbroken.ckpt_dir))
+    for path in (f"{url}/logs/", f"{url}/checkpoints", run.log_dir, str(run.ckpt_dir)):
+        read = load_run(path)
+        assert (read.history, read.best, read.log_dir) == (unbroken.history, run.best, run.log_dir)
+    with buckets.downloaded(run.log_dir) as logs:
+        assert scalars(logs)["test/loss"] == scalars(unbroken.log_dir)["test/loss"]
+    with buckets.downloaded(run.best.path) as best:
+        kernel = ocp.StandardCheckpointer().restore(best)["head"]["kernel"]
+    np.testing.assert_array_equal(kernel, load_ckpt(Net(stateful=True), run.best.path).head.kernel[...])
+    folders = {name.partition("/")[0] for name in buckets.sizes_under(run.ckpt_dir) if "/" in name}
+    assert folders == {run.best.path.name, "resume-00000006", "resume-00000012"}
+    assert sorted(path.name for path in Path().iterdir()) == ["local"]
+
+
+@pytest.mark.parametrize("remote", ["ckpt_dir", "log_dir"])
+def test_one_folder_may_be_local_and_the_other_in_a_bucket(url, remote):
+    run = train("local", **{remote: url})
+    for path in (run.ckpt_dir, run.log_dir):
+        read = load_run(path)
+        assert (read.history, read.best, read.ckpt_dir, read.log_dir) == (
+            run.history,
+            run.best,
+            run.ckpt_dir,
+            run.log_dir,
+        )
+
+
+@pytest.mark.parametrize("frozen_by", ["wrt", "a zero update"])
+def test_frozen_weights_are_stored_once_and_a_downloaded_run_loads(url, frozen_by):
+    def build():
+        return nnx.Sequential(Net(outputs=512, width=512), Net(inputs=512, width=2))
+
+    model, head = build(), nnx.All(nnx.Param, lambda path, _: path[1] == 1)
+    if frozen_by == "wrt":
+        optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=head)
+    else:
+        optimizer = optax.selective_transform(
+            optax.sgd(0.01), freeze_mask=lambda p: nnx.map_state(lambda k, _: k[1] == 0, p)
+        )
+    run = train(
+        url, Checkpoint(every=1, keep=3), model=model, optimizer=optimizer, num_epochs=5, best=Best("loss", keep=2)
+    )
+    assert sum(objects(f"{url}/checkpoints").values()) < 1.5 * sum(x.nbytes for x in weights(model).values())
+    assert_same(load_ckpt(build(), run.ckpt_dir, which="last"), model)
+    with buckets.downloaded(run.ckpt_dir) as copy:
+        assert_same(load_ckpt(build(), copy, which="last"), model)
+        shutil.rmtree(copy / "frozen")
+        with pytest.raises(ValueError, match="copy the whole run"):
+            load_ckpt(build(), copy)
+
+
+def test_saving_again_keeps_the_users_objects_and_a_failure_at_any_request_loses_nothing(url, monkeypatch):
+    save_ckpt(Net(seed=1), url)
+    buckets.write(files.as_path("url", url) / "vocab.json", b"mine")
+    whole, seed = len(objects(url)), 1
+
+    def failing(function, left):
+        def call(*arguments):
+            if ".partial" not in str(arguments[0]) and next(left, None) is None:
+                raise ConnectionError
+            return function(*arguments)
+
+        return call
+
+    for requests in (0, 1, 6, 12, 13, 15, 24, 99):
+        with monkeypatch.context() as patch:
+            left = iter(range(requests))
+            for name in ("write", "upload", "delete"):
+                patch.setattr(buckets, name, failing(getattr(buckets, name), left))
+            try:
+                save_ckpt(Net(seed=seed + 1), url)
+            except ConnectionError:
+                assert requests < 99
+        loaded = weights(load_ckpt(Net(), url))
+        seed += any((loaded[key] != value).any() for key, value in weights(Net(seed=seed)).items())
+        assert_same(loaded, weights(Net(seed=seed)))
+    assert 2 < seed < 9 and len(objects(url)) == whole and objects(url)["vocab.json"] == 4
+
+
+def test_other_kinds_of_checkpoint_load_from_a_bucket(url):
+    root = files.as_path("url", url)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(Path("plain/7").absolute(), nnx.state(Net(seed=1)))
+    shutil.copytree(ROOT / "tests/checkpoint/formats/v1", "v1")
+    for file in (path for path in Path().rglob("*") if path.is_file()):
+        buckets.upload(file, root / file.as_posix())
+    assert_same(load_ckpt(Net(), f"{url}/plain"), Net(seed=1))
+    assert_same(load_ckpt(Net(stateful=True), f"{url}/v1"), load_ckpt(Net(stateful=True), "v1"))
+    save_ckpt(Net(seed=2), f"{url}/model.safetensors")
+    assert_same(load_ckpt(Net(), f"{url}/model.safetensors"), Net(seed=2))
+
+
+def test_a_damaged_object_is_named_and_the_run_falls_back(url):
+    with pytest.raises(Crash):
+        train(url, Checkpoint(every=1, keep=2), crash_at(6))
+    point = load_run(f"{url}/checkpoints").ckpt_dir / "resume-00000006"
+    buckets.write(point / "model.head.bias/0", bytes(12))
+    with pytest.raises(ValueError, match=r"model\.head\.bias/0 has changed"):
+        load_ckpt(Net(stateful=True), point)
+    with pytest.warns(UserWarning, match="Falling back to the earlier step-00000004"):
+        assert_same(train(url).model, train("local").model)
+
+
+def test_a_sweep_does_each_run_once(url):
+    built = []
+
+    def sweep(root, rates):
+        def build(hparams):
+            built.append(hparams)
+            return Net(stateful=True), optax.adam(hparams["lr"])
+
+        arguments = {"ckpt_dir": root, "log_dir": root, "num_epochs": 1, "batch_size": 16, "progress": False}
+        return nnxfit.sweep(build, {"lr": rates}, DATA, TEST, **arguments).rows
+
+    sweep(url, [0.01])
+    rows = sweep(url, [0.01, 0.03])
+    assert len(built) == 2 and rows == sweep("local", [0.01, 0.03])
+
+
+def test_a_living_writer_keeps_its_run_and_a_dead_ones_is_taken_over(url, monkeypatch):
+    monkeypatch.setattr(locks, "SECONDS_BETWEEN_RENEWALS", 0.5)
+    with pytest.raises(Crash):
+        train(url, crash_at(6))
+    run = load_run(f"{url}/checkpoints").ckpt_dir
+    held = locks.lock_run(run)
+    with pytest.raises(RuntimeError, match="another process is writing it"):
+        train(url)
+    held.release()
+    buckets.write(run / ".lock", b"left by a process that was killed")
+    taken_over = Callback(lambda _: buckets.write(run / ".lock", b"another"), every=Period(steps=7))
+    with pytest.raises(OSError, match="Another process has taken over"):
+        monkeypatch.setattr(locks._Lease, "_renew", lambda self: None)
+        train(url, taken_over)
+    assert train(url).step == 12
+
+
+def test_a_save_waits_for_a_server_that_is_down_or_fails_clearly(url, server, monkeypatch):
+    def outage(seconds):
+        def begin(run):
+            if run.step == 6:
+                assert run.best
+                server.stop()
+                if seconds:
+                    threading.Timer(seconds, server.start).start()
+
+        return Callback(begin, every=Period(steps=6))
+
+    unbroken = train("local")
+    with pytest.warns(UserWarning, match="Trying again"):
+        run = train(f"{url}/short", Checkpoint(every=1), outage(6))
+    assert_same(load_ckpt(Net(stateful=True), run.ckpt_dir, which="last"), unbroken.model)
+
+    monkeypatch.setattr(store, "SECONDS_OF_RETRIES", 0)
+    try:
+        with pytest.raises(OSError, match=r"Could not write a checkpoint in s3://.*Earlier checkpoints are intact"):
+            train(f"{url}/long", Checkpoint(every=1), outage(None))
+        for call in (lambda: train(f"{url}/long"), lambda: load_ckpt(Net(), f"{url}/long", missing_ok=True)):
+            with pytest.raises(Exception, match="connect"):  # and never "there is no run yet"
+                call()
+    finally:
+        server.start()
+    monkeypatch.setattr(locks, "SECONDS_BETWEEN_RENEWALS", 0.2)
+    assert_same(train(f"{url}/long").model, unbroken.model)
+
+
+def test_mistakes_in_a_url_are_named_before_any_training(url):
+    for path, error, message in [
+        ("s3://No_Bucket/runs", OSError, "Cannot write under s3://No_Bucket"),
+        (Path(url), ValueError, "drops a slash"),
+        ("ftp://127.0.0.1/runs", ValueError, "s3:// or gs://"),
+        (f"{url}/a::b", ValueError, "can hold no '::'"),
+    ]:
+        with pytest.raises(error, match=message):
+            train("local", ckpt_dir=path)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_ckpt(Net(), f"{url}/typo")
+    script = f"import sys, nnxfit; sys.modules['s3fs'] = None; nnxfit.load_run({url!r})"
+    assert "extra 'buckets'" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
