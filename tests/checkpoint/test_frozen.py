@@ -67,7 +67,7 @@ def test_a_frozen_weight_that_a_callback_changes_is_saved_anew():
 
 def test_a_damaged_or_deleted_file_does_not_pass_into_later_checkpoints():
     def spoil(run):
-        assert run.best or run.step == 1  # which waits for the write
+        assert run.best or run.step <= 2  # which waits for the write
         for file in run.ckpt_dir.glob(f"step-*/{KERNEL}") if run.step in (3, 5) else ():
             file.write_bytes(bytes(file.stat().st_size)) if run.step == 3 else file.unlink()
 

@@ -272,7 +272,7 @@ def test_another_job_is_refused_with_the_difference(changes, message):
 
 
 def damage(point):
-    largest = max((p for p in point.rglob("d/*")), key=lambda p: p.stat().st_size)
+    largest = max((p for p in point.glob("*/0*")), key=lambda p: p.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-9])
 
 
@@ -308,7 +308,7 @@ def test_slow_saves_are_spaced_to_a_small_share_of_the_run():
             saved.append(now[0])
             now[0] += 4
 
-    saver = Slow(SimpleNamespace(ckpt_dir=Path()), dict, None, 0, keeps_last=False, clock=lambda: now[0])
+    saver = Slow(SimpleNamespace(ckpt_dir=Path()), None, dict, None, 0, keeps_last=False, clock=lambda: now[0])
     while now[0] < 3000:
         now[0] += 30
         saver.save_if_due(Boundary(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), 1, 0, {}, None), None)
