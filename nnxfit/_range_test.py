@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 
 from nnxfit._base import checks
 from nnxfit._base.figures import figure
@@ -15,6 +16,7 @@ from nnxfit._base.files import PathLike
 from nnxfit._base.graph import without_sown
 from nnxfit._base.types import Data, PyTree
 from nnxfit._callbacks.user import Callback
+from nnxfit._engine.axes import BatchAxis
 from nnxfit._fit.fit import fit
 from nnxfit._loop.period import Period
 from nnxfit._loop.run import Run
@@ -63,6 +65,8 @@ def find_lr(
     train_step: Callable[..., PyTree] | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    mesh: Mesh | None = None,
+    batch_axis: BatchAxis = None,
 ) -> RangeTest:
     """Trains a copy of the model at a rate that grows from `low` to `high`, until the loss blows up.
 
@@ -95,7 +99,7 @@ def find_lr(
         fit(
             copy, train_ds, None, optimizer, loss_fn, eval_freq=each_step, batch_size=batch_size, train_step=train_step,
             until=Period(steps=steps), callbacks=[Callback(note, every=each_step)], seed=seed,
-            ckpt_dir=None, log_dir=None, progress=False,
+            mesh=mesh, batch_axis=batch_axis, ckpt_dir=None, log_dir=None, progress=False,
         )  # fmt: skip
     # The first few values are averages of too few batches to count.
     skipped = _MIN_STEPS // 2

@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base import checks
+from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.types import Metric, PyTree
 from nnxfit._steps import classes
@@ -77,7 +78,7 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Sum:
     it is a 2 x 2 matrix for each tag.
     """
     form, count = classes.require_form(logits, labels), classes.count_classes(logits.shape)
-    predicted, true, counted = classes.compare(logits, labels, form)
+    predicted, true, counted = map(unsplit, classes.compare(logits, labels, form))
     counts = jnp.zeros((count, count), jnp.int32).at[true.ravel(), predicted.ravel()].add(counted.ravel())
     return _for_classes_or_tags(logits, labels, counts, _whole_if_unweighted, _whole_if_unweighted)
 
@@ -88,7 +89,7 @@ def macro_f1(logits: jax.Array, labels: jax.Array) -> Sum:
     Labels that are no class, or that the job's loss leaves out, do not count.
     """
     form, zeros = classes.require_form(logits, labels), jnp.zeros(classes.count_classes(logits.shape), jnp.int32)
-    predicted, true, counted = map(jnp.ravel, classes.compare(logits, labels, form))
+    predicted, true, counted = (unsplit(x).ravel() for x in classes.compare(logits, labels, form))
     hits = zeros.at[true].add(counted & (predicted == true))
     mentions = zeros.at[true].add(counted).at[predicted].add(counted)
 

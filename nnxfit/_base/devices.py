@@ -9,8 +9,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from nnxfit._base.graph import is_key
 from nnxfit._base.types import Leaf
 
-DATA_AXIS = "data"
-
 
 def ambient_mesh() -> Mesh | None:
     mesh = jax.sharding.get_mesh()
@@ -20,7 +18,22 @@ def ambient_mesh() -> Mesh | None:
 def all_devices_mesh() -> Mesh:
     # By process, so that each process's share of a batch lies on its own devices.
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    return Mesh(np.array(devices), (DATA_AXIS,), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def unsplit(array: jax.Array) -> jax.Array:
+    """Inside a step, the array with a type that any operation takes: whole along the mesh's Explicit axes."""
+    return jax.sharding.reshard(array, PartitionSpec()) if any(jax.typeof(array).sharding.spec) else array
+
+
+def host_memory_of(array: Leaf) -> str | None:
+    """The kind of host memory that an array is offloaded to, if it is."""
+    kind = getattr(getattr(array, "sharding", None), "memory_kind", None)
+    return None if kind == "device" else kind
 
 
 def mesh_of(array: Leaf) -> Mesh | None:
@@ -49,6 +62,11 @@ def place(arrays: Sequence[Leaf], shardings: Sequence[Sharding], *, copy: bool =
         for a in arrays
     ]
     if all(sharding.is_fully_addressable for sharding in shardings):
+        # The CPU backend cannot copy what a program has written to offloaded memory. NumPy reads it in place.
+        arrays = [
+            np.asarray(a) if host_memory_of(a) and (copy or a.sharding != s) and jax.default_backend() == "cpu" else a
+            for a, s in zip(arrays, shardings, strict=True)
+        ]
         owned = [np.array(a) if copy and isinstance(a, np.ndarray) else a for a in arrays]
         placed = jax.device_put(owned, list(shardings))
         return jax.device_put(placed, list(shardings), may_alias=False) if copy else placed

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cached_property, partial
 
 import jax
@@ -15,6 +16,9 @@ from nnxfit._base.types import Leaf, Node, PyTree
 
 KeyPath = tuple[str, ...]
 Arrays = list[Leaf]
+
+# `caller(graph, fn, arrays, batch)` calls the user's code for `Graph.apply`, where the active mesh needs that.
+caller: ContextVar[Callable[..., PyTree] | None] = ContextVar("caller", default=None)
 
 
 def name_of(path: KeyPath) -> str:
@@ -91,14 +95,19 @@ class Graph:
         """New objects that hold `arrays`."""
         return nnx.merge(self._graphdef, self._unflatten(arrays))
 
-    def trace(self, fn: Callable[..., PyTree], *args: PyTree) -> tuple[ClosedJaxpr, PyTree]:
-        """The jaxpr of `fn(objects, *args)` and the types of the arrays that it returns. Nothing is computed."""
+    def apply(self, fn: Callable[[Node, PyTree], PyTree], arrays: Arrays, batch: PyTree) -> PyTree:
+        """The arrays that `fn(objects, batch)` returns, with None in the place of anything else."""
 
-        def traced(arrays: Arrays, *args: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, fn(self.merge(arrays), *args))
+        def only_arrays(objects: Node, batch: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, fn(objects, batch))
 
+        call = caller.get()
+        return call(self, only_arrays, arrays, batch) if call else only_arrays(self.merge(arrays), batch)
+
+    def trace(self, fn: Callable[[Node, PyTree], PyTree], batch: PyTree) -> tuple[ClosedJaxpr, PyTree]:
+        """The jaxpr of `apply`, and the types of what it returns. Nothing is computed."""
         with jax.disable_jit(False):
-            return jax.make_jaxpr(traced, return_shape=True)(*types_of((self.arrays, *args)))
+            return jax.make_jaxpr(partial(self.apply, fn), return_shape=True)(*types_of((self.arrays, batch)))
 
     def write(self, node: Node, arrays: Arrays) -> None:
         """Puts `arrays` into objects of this structure."""

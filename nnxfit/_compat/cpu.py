@@ -46,7 +46,7 @@ def _convolve_channels_last(params: dict[str, Any], image: jax.Array, kernel: ja
     result = lax.conv_general_dilated_p.bind(
         image.transpose(lhs[0], *lhs[2:], lhs[1]),
         kernel.transpose(*rhs[2:], rhs[1], rhs[0]),
-        **params | {"dimension_numbers": _channels_last(image.ndim), "out_sharding": None},
+        **params | {"dimension_numbers": _channels_last(image.ndim)},
     )
     return result.transpose(np.argsort((out[0], *out[2:], out[1])))
 

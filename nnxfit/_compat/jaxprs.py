@@ -65,11 +65,15 @@ def rewrite(program: Any, rule: Rule) -> Any:
 
 def _replacement(chain: list[Any], rule: Rule) -> Any:
     operands = [v.aval for v in chain[0].invars]
-    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, chain[0].params | chain[-1].params)
+    params = chain[0].params | chain[-1].params
+    params |= {"out_sharding": None} if "out_sharding" in params else {}
+    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, params)
     if function is None:
         return None
-    with jax.disable_jit(False):
-        (eqn,) = jax.make_jaxpr(jax.jit(function))(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands)).eqns
+    with jax.disable_jit(False), chain[-1].ctx.manager:
+        if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # so that no rule need think of sharded types
+            function = jax.sharding.auto_axes(function, axes=axes, out_sharding=chain[-1].outvars[0].aval.sharding.spec)
+        (eqn,) = jax.make_jaxpr(jax.jit(function))(*(a.update(weak_type=False) for a in operands)).eqns
     return eqn.replace(invars=chain[0].invars, outvars=chain[-1].outvars)
 
 

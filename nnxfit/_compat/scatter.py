@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from nnxfit._base.devices import DATA_AXIS
 from nnxfit._compat import jaxprs
 
 _SOUND_FROM = (0, 12, 1)
@@ -21,10 +20,11 @@ _SCATTERS = {
 }
 
 
-def without_padding(program: Any, mesh: Mesh | None) -> Any:
-    if mesh is None or mesh.size == mesh.shape[DATA_AXIS] or jax.__version_info__ >= _SOUND_FROM:
+def without_padding(program: Any, mesh: Mesh | None, parts: int) -> Any:
+    """`parts` is the number of parts that a batch is split into."""
+    if mesh is None or mesh.size in mesh.axis_sizes or jax.__version_info__ >= _SOUND_FROM:
         return program
-    parts, whole = mesh.shape[DATA_AXIS], NamedSharding(mesh, PartitionSpec())
+    whole = PartitionSpec()
 
     def rule(
         name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any]

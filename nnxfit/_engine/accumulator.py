@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base.devices import to_host
+from nnxfit._base.devices import to_host, unsplit
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.text import add_uniquely
 from nnxfit._base.types import Leaf, Metric, PyTree
@@ -141,7 +141,7 @@ def fetch(totals: Totals) -> Totals:
 
 def _vector(values: list[Leaf]) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    return jnp.concatenate([widen(v).astype(dtype).ravel() for v in values]) if values else jnp.zeros(0, dtype)
+    return jnp.concatenate([unsplit(widen(v)).astype(dtype).ravel() for v in values] or [jnp.zeros(0, dtype)])
 
 
 def _exact(totals: Totals) -> np.ndarray:

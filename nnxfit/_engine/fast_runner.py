@@ -10,9 +10,10 @@ from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._compat import jaxprs
 from nnxfit._engine.accumulator import Totals
+from nnxfit._engine.explicit import Changes
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import Program, StepRange, Trace
-from nnxfit._engine.runner import Changes, Runner
+from nnxfit._engine.runner import Runner
 from nnxfit._steps.complete import Step
 from nnxfit.data._fields import BatchSpec
 

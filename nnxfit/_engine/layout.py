@@ -1,18 +1,22 @@
 """Where state and batches lie on the devices."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnxfit._base import checks, devices
-from nnxfit._base.devices import DATA_AXIS
-from nnxfit._base.graph import Arrays, Graph, name_of
-from nnxfit._base.types import PyTree
+from nnxfit._base.graph import Arrays, Graph, caller, name_of
+from nnxfit._base.types import Leaf, PyTree
+from nnxfit._engine import explicit
+from nnxfit._engine.axes import BatchAxis, batch_axes
+from nnxfit._engine.explicit import Changes
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
 
@@ -20,52 +24,85 @@ Check = Callable[[PyTree], None]
 
 
 class Layout:
-    """One device, or a mesh whose `data` axis splits batches."""
+    """One device, or a mesh.
 
-    def __init__(self, mesh: Mesh | None, arrays: Arrays) -> None:
+    Attributes:
+        mesh: the mesh with Auto axes, as the engine's own code sees it.
+        batch_axes: the axes that split each batch, into `parts` parts.
+    """
+
+    def __init__(self, mesh: Mesh | None, arrays: Arrays, batch_axis: BatchAxis = None) -> None:
         if mesh is not None and not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh or None, got {checks.brief(mesh)}.")
-        homes = (devices.mesh_of(array) for array in arrays)
-        # The mesh that the user's own code works with, if there is one.
-        self._home = devices.ambient_mesh() or next(filter(None, homes), None)
-        mesh = mesh or self._home or (devices.all_devices_mesh() if jax.device_count() > 1 else None)
-        self.mesh: Mesh | None = None
-        self.everywhere: Sharding = jax.sharding.make_single_device_sharding(jax.devices()[0])
-        if mesh is not None:
-            if DATA_AXIS not in mesh.axis_names:
-                raise ValueError(
-                    f"The mesh needs an axis named {DATA_AXIS!r} to split batches over, and has {mesh.axis_names}. "
-                    f"Rename one, or add one of size 1: jax.make_mesh((1, ...), ({DATA_AXIS!r}, ...))."
-                )
-            # With Auto axes, the compiler places whatever a model leaves unsaid.
-            self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-            self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+        ambient, own = devices.ambient_mesh(), next(filter(None, map(devices.mesh_of, arrays)), None)
+        # Where the user's own code has the arrays: on a mesh, or on one device, or wherever JAX puts them.
+        self._home = ambient if not own or (ambient and _are_alike(ambient, own)) else own
+        pinned = {device for array in arrays if getattr(array, "committed", False) for device in array.devices()}
+        self._home_device = pinned.pop() if len(pinned) == 1 else None
+        mesh = mesh or ambient or own
+        if mesh is None and (jax.device_count() > 1 or batch_axis):
+            mesh = devices.all_devices_mesh()
+        self._as_given, self.mesh = mesh, mesh and devices.with_auto_axes(mesh)
+        self.batch_axes = batch_axes(mesh, batch_axis, arrays) if mesh else ()
+        self.parts = math.prod(mesh.shape[axis] for axis in self.batch_axes) if mesh else 1
+        self.everywhere = self._split()
         self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
 
     def describe(self) -> str:
         used: set[jax.Device] = self.everywhere.device_set
         kind = f"{len(used)} x {next(iter(used)).device_kind}"
-        axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items()) if self.mesh else ""
         hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-        return kind + hosts + (f" ({axes})" if axes else "")
+        if self.mesh is None:
+            return kind + hosts
+        axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
+        split = f"split over {' and '.join(map(str, self.batch_axes))}" if self.batch_axes else "not split"
+        return f"{kind}{hosts} ({axes}); batches are {split}"
 
-    def active(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        if self.mesh is None:
+            yield
+            return
+        token = caller.set(lambda graph, fn, *inputs: self.call(graph, fn, self.shardings(graph), *inputs)[1])
+        try:
+            with jax.set_mesh(self.mesh):
+                yield
+        finally:
+            caller.reset(token)
+
+    def call(
+        self, graph: Graph, fn: Callable[..., PyTree], shardings: Sequence[Leaf], arrays: Arrays, *inputs: PyTree
+    ) -> tuple[Changes, PyTree]:
+        """What `fn(objects, batch, ...)` changes and returns, on the mesh as the user made it.
+
+        Offloaded arrays are on the device for the length of the call.
+        """
+        offloaded = {i for i, x in enumerate(arrays) if jax.typeof(x).memory_space == jax.memory.Space.Host}
+        arrays = [jax.device_put(x, jax.memory.Space.Device) if i in offloaded else x for i, x in enumerate(arrays)]
+        if self._as_given is not None and self._as_given.explicit_axes:
+            specs = [sharding.spec for sharding in shardings]
+            changes, result = explicit.call(self._as_given, self.batch_axes, graph, fn, arrays, specs, *inputs)
+        else:
+            result = fn(objects := graph.merge(arrays), *inputs)
+            changes = graph.changes(objects, arrays)
+        return changes | {i: jax.device_put(changes[i], jax.memory.Space.Host) for i in offloaded & {*changes}}, result
 
     def shardings(self, graph: Graph, *, trains: bool = False) -> list[Sharding]:
         """The sharding of each array: its own, that in its Variable's metadata, or that of its parameter.
 
         With `trains`, the graph is of `(model, optimizer)`.
         """
-        if self.mesh is None:
-            return [self.everywhere] * len(graph.arrays)
-        specs = [devices.spec_of(array) for array in graph.arrays]
-        variables = graph.variables()
+        specs = self._specs(graph, trains) if self.mesh else [()] * len(graph.arrays)
+        return [_in_memory_of(array, self._split(*spec)) for array, spec in zip(graph.arrays, specs, strict=True)]
+
+    def _specs(self, graph: Graph, trains: bool) -> list[PartitionSpec]:
+        assert self.mesh is not None
+        specs, variables = list(map(devices.spec_of, graph.arrays)), graph.variables()
         for i, path in enumerate(graph.paths):
-            declared = (variables[path].get_metadata().get("out_sharding") if path in variables else None) or ()
-            fits = isinstance(declared, tuple | PartitionSpec) and len(declared) <= np.ndim(graph.arrays[i])
-            if specs[i] is None and fits and any(declared) and self._has_axes(declared):
-                specs[i] = PartitionSpec(*declared)
+            if specs[i] is None and path in variables:
+                declared = _declared(variables[path])
+                fits = len(declared) <= np.ndim(graph.arrays[i]) and _has_axes(self.mesh, declared)
+                specs[i] = declared if fits and any(declared) else None
         # An optimizer's moments have paths that end in their parameter's, less the model's own index.
         shapes = list(map(np.shape, graph.arrays))
         split = {
@@ -75,25 +112,46 @@ class Layout:
         }
         for i, path in enumerate(graph.paths):
             if specs[i] is None and trains and path[0] == "1":
-                specs[i] = next(filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), None)
-            if (spec := specs[i]) and not self._has_axes(spec):
+                spec = next(filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), ())
+                # Moments that lie whole on a mesh stay so, unless the parameter is split as `fsdp` splits it.
+                if not devices.mesh_of(graph.arrays[i]) or set(jax.tree.leaves(tuple(spec))) & set(self.batch_axes):
+                    specs[i] = spec or None
+            if (spec := specs[i] or ()) and not _has_axes(self.mesh, spec):
                 raise ValueError(
                     f"{name_of(path)} is sharded as {spec}, and the mesh has only the axes {self.mesh.axis_names}. "
                     "Pass the mesh that the model was built on."
                 )
-        return [NamedSharding(self.mesh, spec or PartitionSpec()) for spec in specs]
+        return [spec or _own_spec(array) for spec, array in zip(specs, graph.arrays, strict=True)]
 
     def for_user(self, arrays: Arrays) -> Arrays:
-        """The arrays in a form that the user's code can mix with its own."""
+        """The arrays where the user had them, so that their code can mix them with its own."""
         if self.mesh is None:
             return arrays
-        if self._home is not None and np.array_equal(self._home.devices, self.mesh.devices):
-            specs = [devices.spec_of(array) or PartitionSpec() for array in arrays]
-            if self._home.axis_names == self.mesh.axis_names:
-                return jax.device_put(arrays, [NamedSharding(self._home, spec) for spec in specs])
-        if any(map(devices.spec_of, arrays)):
+        home, specs = self._home, list(map(_own_spec, arrays))
+        reachable = home is not None and (jax.process_count() == 1 or _are_alike(home, self.mesh))
+        if home is not None and reachable and all(_has_axes(home, spec) for spec in specs):
+            return devices.place(arrays, [_in_memory_of(a, NamedSharding(home, _own_spec(a))) for a in arrays])
+        if any(map(any, specs)):
             return arrays
-        return devices.from_host(devices.to_host(arrays))
+        copies = devices.from_host(devices.to_host(arrays))
+        if self._home_device is None:
+            return copies
+        there = jax.sharding.make_single_device_sharding(self._home_device)
+        return jax.device_put(copies, [_in_memory_of(array, there) for array in arrays])
+
+    def users_mesh(self) -> Mesh | None:
+        """The mesh with the types of axes that the user's own code has for it."""
+        return self._home if self._home and self.mesh and _are_alike(self._home, self.mesh) else self.mesh
+
+    def constants(self, arrays: Arrays) -> Arrays:
+        """Places what a step closes over. What lies on the mesh's devices already, as a sharded teacher does, stays."""
+
+        def stays(array: Leaf) -> bool:
+            own = devices.mesh_of(array)
+            return bool(own and self.mesh and list(own.devices.flat) == list(self.mesh.devices.flat))
+
+        moved = iter(self.replicate([array for array in arrays if not stays(array)]))
+        return [array if stays(array) else next(moved) for array in arrays]
 
     def replicate(self, tree: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
@@ -102,7 +160,7 @@ class Layout:
     def block_types(self, spec: BatchSpec, capacity: int) -> list[jax.ShapeDtypeStruct]:
         """The arrays that `put` makes. Batches are padded until the devices can share them evenly."""
         rows = self._segment(spec) * len(spec.shares or [0])
-        split = NamedSharding(self.mesh, PartitionSpec(None, DATA_AXIS)) if self.mesh else self.everywhere
+        split = self._split(None, self.batch_axes)
         return [
             jax.ShapeDtypeStruct((capacity, rows, *shape[1:]), dtype, sharding=split)
             if batched
@@ -114,7 +172,7 @@ class Layout:
         """One batch of a block as the user's step gets it: the real rows only, however many they are."""
         if self.mesh is None:
             return jax.tree.unflatten(spec.treedef, fields)
-        segment, split = self._segment(spec), NamedSharding(self.mesh, PartitionSpec(DATA_AXIS))
+        segment, split = self._segment(spec), self._split(self.batch_axes)
 
         def real_rows(field: jax.Array) -> jax.Array:
             if len(field) == spec.size:
@@ -143,12 +201,13 @@ class Layout:
         own = spec.shares[jax.process_index()] if spec.shares else spec.size
         offset = jax.process_index() * segment if spec.shares else 0
         total = segment * len(spec.shares or [0])
-        indices = NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)).addressable_devices_indices_map((total,))
+        indices = self._split(self.batch_axes).addressable_devices_indices_map((total,))
         ranges = sorted({index[0].indices(total)[:2] for index in indices.values() if index})
         if spec.shares and (ranges[0][0], ranges[-1][1]) != (offset, offset + segment):
             raise ValueError(
-                f"Each process has its own share of the data, so the mesh's {DATA_AXIS!r} axis must go through the "
-                "processes in order. Reorder the mesh, or give every process the same data."
+                f"Each process has its own share of the data, so the axes that split the batch, {self.batch_axes}, "
+                "must go through the processes in order. Reorder the mesh, pass batch_axis=, or give every process "
+                "the same data."
             )
 
         def part(field: int, index: tuple[slice, ...]) -> np.ndarray:
@@ -167,8 +226,35 @@ class Layout:
     def _segment(self, spec: BatchSpec) -> int:
         """The padded rows of one share of a batch."""
         sizes = spec.shares or (spec.size,)
-        shards = max(self.mesh.shape[DATA_AXIS] // len(sizes), 1) if self.mesh else 1
+        shards = max(self.parts // len(sizes), 1)
         return -(-max(sizes) // shards) * shards
 
-    def _has_axes(self, spec: PartitionSpec | tuple[str | None, ...]) -> bool:
-        return self.mesh is not None and set(jax.tree.leaves(tuple(spec))) <= set(self.mesh.axis_names)
+    def _split(self, *axes: str | tuple[str, ...] | None) -> Sharding:
+        if self.mesh is None:
+            return jax.sharding.make_single_device_sharding(jax.devices()[0])
+        return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+
+def _declared(variable: nnx.Variable) -> PartitionSpec:
+    """The sharding in a Variable's metadata, with logical axes as the mesh's."""
+    declared = variable.get_metadata().get("out_sharding")
+    if isinstance(declared, tuple | PartitionSpec) and any(declared):
+        return nnx.get_partition_spec(variable).get_raw_value()
+    return declared.spec if isinstance(declared, NamedSharding) else PartitionSpec()
+
+
+def _own_spec(array: Leaf) -> PartitionSpec:
+    return getattr(getattr(array, "sharding", None), "spec", PartitionSpec())
+
+
+def _in_memory_of(array: Leaf, sharding: Sharding) -> Sharding:
+    kind = devices.host_memory_of(array)
+    return sharding.with_memory_kind(kind) if kind else sharding
+
+
+def _are_alike(one: Mesh, other: Mesh) -> bool:
+    return one.axis_names == other.axis_names and np.array_equal(one.devices, other.devices)
+
+
+def _has_axes(mesh: Mesh, spec: Sequence[str | None]) -> bool:
+    return set(jax.tree.leaves(tuple(spec))) <= set(mesh.axis_names)

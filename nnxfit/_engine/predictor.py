@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+from flax import nnx
 
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
@@ -38,17 +39,20 @@ def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Lay
 
 def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: BatchSpec, layout: Layout) -> _Forward:
     """The last of `fields` is the batch's number, which a model that needs `rngs` gets its keys from."""
+    shardings = [array.sharding for array in state]
+
+    def apply(model: nnx.Module, batch: PyTree, number: jax.Array) -> PyTree:
+        return call(model, batch.inputs, jax.random.fold_in(jax.random.key(0), number), training=False)
 
     def forward(state: Arrays, fields: Arrays) -> tuple[dict[int, Leaf], PyTree]:
-        model = graph.merge(state)
         batch = layout.unpad([field[0] for field in fields[:-1]], spec)
-        result = call(model, batch.inputs, jax.random.fold_in(jax.random.key(0), fields[-1]), training=False)
-        return {i: x.astype(state[i].dtype) for i, x in graph.changes(model, state).items()}, result
+        changes, result = layout.call(graph, apply, shardings, state, batch, fields[-1])
+        return {i: x.astype(state[i].dtype) for i, x in changes.items()}, result
 
     run: Callable[..., PyTree] = jax.jit(forward)
     if why_not_fast() is None:
         closed, shapes = jax.make_jaxpr(forward, return_shape=True)(state, fields)
-        closed = scatter.without_padding(closed, layout.mesh)
+        closed = scatter.without_padding(closed, layout.mesh, layout.parts)
         placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))
         function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed))
         key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))

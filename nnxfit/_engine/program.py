@@ -56,7 +56,7 @@ class Trace:
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
             closed = jaxprs.rewrite(closed, partial(cpu.faster_form, one_device=layout.mesh is None))
-        self.lifted = jaxprs.lift_constants(scatter.without_padding(closed, layout.mesh))
+        self.lifted = jaxprs.lift_constants(scatter.without_padding(closed, layout.mesh, layout.parts))
 
 
 class Program:
@@ -83,9 +83,9 @@ class Program:
         scalars = trace.lifted.scalars
         dtypes = list(dict.fromkeys(scalar.dtype for scalar in scalars))
         groups = [[i for i, scalar in enumerate(scalars) if scalar.dtype == dtype] for dtype in dtypes]
-        self._constants = layout.replicate(
-            (trace.lifted.arrays, [np.stack([scalars[i] for i in group]) for group in groups])
-        )
+        vectors = layout.replicate([np.stack([scalars[i] for i in group]) for group in groups])
+        self._constants = (layout.constants(trace.lifted.arrays), vectors)
+        constants = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._constants)
 
         def everywhere(tree: PyTree) -> PyTree:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
@@ -94,7 +94,7 @@ class Program:
         add = jax.make_jaxpr(accumulator.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
         steps = everywhere(StepRange.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
         changing, fixed = self._separate(state)
-        inputs = (changing, totals, fixed, everywhere(self._constants), block, steps)
+        inputs = (changing, totals, fixed, constants, block, steps)
         call = _over_block(trace.lifted.program, add, groups, self.changing + self._fixed, looped)
         outputs = jax.tree.map(lambda x: x.sharding, (changing, totals))
         function = jax.jit(call, donate_argnums=(0,) if donate else (), out_shardings=outputs)

@@ -10,10 +10,11 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base import devices
-from nnxfit._base.graph import Arrays, Graph
+from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._base.types import PyTree
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
+from nnxfit._engine.explicit import Changes
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._steps.clock import Clock
@@ -21,8 +22,6 @@ from nnxfit._steps.complete import Step
 from nnxfit.data._blocks import Block
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Source
-
-Changes = dict[int, jax.Array]  # the arrays of the state that a call has changed, by position
 
 
 class Runner:
@@ -100,19 +99,20 @@ class Runner:
         self, spec: BatchSpec, objects: PyTree, totals: Totals | None, block: Arrays, bounds: jax.Array, slot: jax.Array
     ) -> Totals:
         clock = clock_at(bounds, slot)
-        entry = self._readings(spec, objects, [field[0] for field in block], clock)
+        state = Graph(objects).arrays
+        changes, entry = self._flat_step(spec, state, [field[0] for field in block], clock)
+        self._graph.write(objects, replaced(state, changes))
         assert self.accumulator is not None
         return self.accumulator.add(totals or jax.tree.map(jax.numpy.asarray, self._zeros), entry, clock.step)
 
-    def _readings(self, spec: BatchSpec, objects: PyTree, fields: Arrays, clock: Clock) -> Entry:
-        readings = self._step(objects, self.layout.unpad(fields, spec), clock)
+    def _readings(self, objects: PyTree, batch: PyTree, clock: Clock) -> Entry:
+        readings = self._step(objects, batch, clock)
         self.accumulator = self.accumulator or Accumulator(readings)
         return self.accumulator.pack(readings)
 
     def _flat_step(self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock) -> tuple[Changes, Entry]:
-        objects = self._graph.merge(state)
-        entry = self._readings(spec, objects, fields, clock)
-        return self._graph.changes(objects, state), entry
+        shardings = [each.sharding for each in self._types]
+        return self.layout.call(self._graph, self._readings, shardings, state, self.layout.unpad(fields, spec), clock)
 
     def _field_types(self, spec: BatchSpec) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.layout.block_types(spec, 1)]

@@ -14,6 +14,7 @@ from nnxfit._base.types import Data, Optimizers, PyTree
 from nnxfit._callbacks.best import Best
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._checkpoint.runs import check_name
+from nnxfit._engine.axes import BatchAxis
 from nnxfit._fit import settings as checked
 from nnxfit._fit.plan import make_plan
 from nnxfit._fit.settings import Settings
@@ -47,6 +48,7 @@ def fit(
     resume: bool = False,
     seed: int = 0,
     mesh: Mesh | None = None,
+    batch_axis: BatchAxis = None,
     steps_per_call: int | None = None,
     progress: bool = True,
     engine: Literal["auto", "nnx.jit"] = "auto",
@@ -79,7 +81,9 @@ def fit(
         log_dir: the root of the log folders, as a path or a URL. None writes none.
         resume: whether to continue the newest run of this `log_name`, bit for bit, if there is one.
         seed: decides the order of the data, `clock.key` and the `rngs` that the model is called with.
-        mesh: a mesh with a `data` axis. None means the ambient mesh, or else all devices.
+        mesh: a mesh with any axes. None means the ambient mesh, or else the model's, or else all devices.
+        batch_axis: the axis of the mesh that splits each batch, or a tuple of them. None means those with names
+            such as "data", "batch" and "fsdp", or else the first that the model leaves free.
         steps_per_call: the most steps in one call to the device. None picks it from the step's size.
         progress: whether to print anything.
         engine: "nnx.jit" is the plain path: one step a call, under `nnx.jit`. "auto" is the fast one, except under
@@ -124,8 +128,9 @@ def fit(
     with signals.during_setup():
         checked.require_agreement(model, settings)
         plan = make_plan(
-            model, train_ds, optimizer, settings, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step, mesh=mesh
-        )
+            model, train_ds, optimizer, settings, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step,
+            mesh=mesh, batch_axis=batch_axis,
+        )  # fmt: skip
         run = train(plan, settings, signals, watch)
     signals.deliver()
     return run

@@ -11,6 +11,7 @@ from nnxfit._base.text import counted
 from nnxfit._base.types import Data, Node, Optimizers, PyTree
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._compat.optax_parts import anatomy
+from nnxfit._engine.axes import BatchAxis
 from nnxfit._engine.layout import Layout
 from nnxfit._fit.settings import Settings, is_transformation
 from nnxfit._job.job import Job, Planner, Scored, Training, Work
@@ -64,8 +65,10 @@ def make_plan(
     train_step: TrainStep | None,
     eval_step: Callable[..., PyTree] | None,
     mesh: Mesh | None,
+    batch_axis: BatchAxis,
 ) -> Plan:
-    layout = Layout(mesh, jax.tree.leaves(nnx.state((model, None if is_transformation(optimizer) else optimizer))))
+    arrays = jax.tree.leaves(nnx.state((model, None if is_transformation(optimizer) else optimizer)))
+    layout = Layout(mesh, arrays, batch_axis)
     named = [getattr(each, "metric", None) or "" for each in (settings.best, *settings.callbacks)]
     wants_accuracy, until = any(name.rpartition("/")[2] == "accuracy" for name in named), settings.until
     planner = Planner(model, layout, settings.batch_size, wants_accuracy=wants_accuracy)

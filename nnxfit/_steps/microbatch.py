@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import Arrays
 from nnxfit._base.types import Leaf, PyTree
 from nnxfit._steps.clock import Clock
@@ -86,7 +87,7 @@ def _join(stacks: list[PyTree]) -> PyTree:
     if isinstance(stacks[0], Tally):
 
         def rows(*arrays: jax.Array) -> jax.Array:
-            return jnp.concatenate([x.reshape(-1, *x.shape[2:]) for x in arrays])
+            return jnp.concatenate([unsplit(x).reshape(-1, *x.shape[2:]) for x in arrays])
 
         return dataclasses.replace(stacks[0], inputs=jax.tree.map(rows, *(stack.inputs for stack in stacks)))
     values = jax.tree.map(lambda *arrays: sum(x.sum(0) for x in arrays), *(stack.values for stack in stacks))

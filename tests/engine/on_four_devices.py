@@ -124,11 +124,6 @@ def test_uneven_batches_on_two_axes_scatter_no_padding():
     np.testing.assert_allclose(model.embedding[:, 0], -np.bincount(tokens.ravel()) / 14, rtol=1e-6)
 
 
-def test_a_mesh_without_a_data_axis():
-    with pytest.raises(ValueError, match="axis named 'data'"):
-        train(Net(), mesh=jax.make_mesh((4,), ("batch",)))
-
-
 def test_evaluate_predict_and_export():
     for model in (Net(), fsdp(Net(), min_size=1)):
         np.testing.assert_allclose(nnxfit.predict(model, TEST[0], batch_size=6), Net()(TEST[0]), atol=1e-6)
