@@ -20,7 +20,7 @@ from nnxfit.data._fields import BatchSpec
 # A call should be long enough to hide its dispatch and, on the CPU, the mapping of its scratch memory, and
 # short enough that a signal is heard within a second or two. These are operations, never measured times,
 # so that a run repeats bit for bit.
-_WORK_PER_CALL = {"cpu": 5e10, "accelerator": 2e11}
+_WORK_PER_CALL = {"cpu": 5e10, "accelerator": 2e12}
 _MAX_STEPS_PER_CALL = 256
 _BLOCK_BYTES = 8 * 2**20
 _MAX_BLOCK_BYTES = 2**30
@@ -36,6 +36,9 @@ def why_not_fast() -> str | None:
 
 class FastRunner(Runner):
     """Keeps a program for each shape of batch, and picks how many steps a call does.
+
+    Only on a CPU is a call a compiled loop. A GPU would wait for the host at each turn of a loop whose length is
+    an input. So on an accelerator, a call starts its steps one after another, with one program and one transfer.
 
     Args:
         trains: whether a call overwrites the state.
@@ -54,7 +57,8 @@ class FastRunner(Runner):
         looped: bool | None = None,
     ) -> None:
         super().__init__(step, check, layout, watch)
-        self._trains, self._steps_per_call, self.looped = trains, steps_per_call, looped
+        self._trains, self._steps_per_call = trains, steps_per_call
+        self.looped = looped if layout.on_cpu else False
         self._traces: dict[BatchSpec, Trace] = {}
         self._programs: dict[BatchSpec, Program] = {}
         self._most_slots: dict[BatchSpec, int] = {}
@@ -117,7 +121,7 @@ class FastRunner(Runner):
 
     def _program(self, spec: BatchSpec) -> Program:
         if spec not in self._programs:
-            trace, block = self._trace(spec), self.layout.block_types(spec, self._slots[spec])
+            trace, block = self._trace(spec), self.layout.block_types(spec, self._slots[spec] if self.looped else 1)
             assert self.accumulator is not None and self.looped is not None
             with self._watch("compiling"), self.layout.active():
                 self._programs[spec] = Program(
@@ -144,7 +148,7 @@ class FastRunner(Runner):
         return widened
 
     def _plan(self, trace: Trace, spec: BatchSpec) -> int:
-        if self.looped is False:
+        if self.looped is False and self.layout.on_cpu:
             return 1
         if self._steps_per_call is not None:
             wanted, room = self._steps_per_call, _MAX_BLOCK_BYTES

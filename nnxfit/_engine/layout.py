@@ -187,6 +187,8 @@ class Layout:
     def put(self, block: Block, check: Check | None) -> Arrays:
         """Sends a block to the devices. Each process reads only the rows that its devices hold."""
         spec = block.spec
+        if block.placed is not None:
+            return self._stack(block.placed, spec, block.count)
 
         @functools.cache
         def read(lo: int, hi: int) -> list[np.ndarray]:
@@ -223,6 +225,16 @@ class Layout:
             for field, kind in enumerate(self.block_types(spec, capacity))
         ]
 
+    def _stack(self, fields: list[Arrays], spec: BatchSpec, count: int) -> Arrays:
+        """A block of batches that lie on devices. Each moves between devices at most, and is not checked."""
+        kinds, stacked = self.block_types(spec, len(fields[0])), []
+        for slots, kind, batched in zip(fields, kinds, spec.batched, strict=True):
+            sharding = self._split(self.batch_axes) if batched and spec.size % self.parts == 0 else self.everywhere
+            placed = devices.place(slots[:count], [sharding] * count)
+            with self.active():
+                stacked.append(_stacker(kind)(placed + placed[:1] * (len(slots) - count)))
+        return stacked
+
     def _segment(self, spec: BatchSpec) -> int:
         """The padded rows of one share of a batch."""
         sizes = spec.shares or (spec.size,)
@@ -233,6 +245,15 @@ class Layout:
         if self.mesh is None:
             return jax.sharding.make_single_device_sharding(jax.devices()[0])
         return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+
+@functools.lru_cache(64)
+def _stacker(kind: jax.ShapeDtypeStruct) -> Callable[[Arrays], jax.Array]:
+    def nnxfit_stack(slots: Arrays) -> jax.Array:
+        block = jnp.stack(slots)
+        return jnp.pad(block, [(0, full - size) for full, size in zip(kind.shape, block.shape, strict=True)])
+
+    return jax.jit(nnxfit_stack, out_shardings=kind.sharding)
 
 
 def _declared(variable: nnx.Variable) -> PartitionSpec:

@@ -63,7 +63,8 @@ class Program:
     """A trace, compiled for blocks of one capacity.
 
     The looped form runs any range of slots, and gives the same bits however steps are grouped into calls.
-    The plain form runs one slot, and its bits may differ from the looped form's.
+    The plain form runs one slot, and its bits may differ from the looped form's. It is compiled for blocks of one
+    slot, and is called for each slot of a larger block.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Program:
         donate: bool,
     ) -> None:
         self.changing = sorted(trace.changes)
-        self.has_run = False
+        self.has_run, self._looped, self._layout = False, looped, layout
         self._fixed = [i for i in range(len(state)) if i not in trace.changes]
         scalars = trace.lifted.scalars
         dtypes = list(dict.fromkeys(scalar.dtype for scalar in scalars))
@@ -101,6 +102,7 @@ class Program:
         types = tuple((x.shape, x.dtype, x.sharding) for x in jax.tree.leaves(inputs))
         programs = (jaxprs.fingerprint(trace.lifted.program), jaxprs.fingerprint(add))
         key = (programs, types, jax.tree.structure(inputs), tuple(self.changing), looped, donate)
+        self._next_slot = jax.jit(_next_slot, out_shardings=jax.tree.map(lambda x: x.sharding, (block, steps, steps)))
         self._future = cache.compiled(key, lambda: function.lower(*inputs))
 
     def wait(self) -> None:
@@ -111,9 +113,17 @@ class Program:
         self, state: Arrays, totals: Totals, block: Arrays, steps: StepRange
     ) -> tuple[dict[int, jax.Array], Totals]:
         changing, fixed = self._separate(state)
-        changed, totals = self._future.result()(changing, totals, fixed, self._constants, block, steps)
+        executable, count = self._future.result(), int(steps.bounds[1] - steps.bounds[0])
+        if self._layout.mesh is not None or not self._layout.on_cpu:
+            steps = self._layout.replicate(steps)
+        if self._looped or len(steps.slots) == 1:
+            changing, totals = executable(changing, totals, fixed, self._constants, block, steps)
+        else:
+            for _ in range(count):
+                batch, step, steps = self._next_slot(block, steps)
+                changing, totals = executable(changing, totals, fixed, self._constants, batch, step)
         self.has_run = True
-        return dict(zip(self.changing, changed, strict=True)), totals
+        return dict(zip(self.changing, changing, strict=True)), totals
 
     def _separate(self, state: Arrays) -> tuple[Arrays, Arrays]:
         return [state[i] for i in self.changing], [state[i] for i in self._fixed]
@@ -145,6 +155,16 @@ def _over_block(
         return jax.lax.fori_loop(start, stop, one, (changing, totals)) if looped else one(start, (changing, totals))
 
     return nnxfit_steps
+
+
+def _next_slot(block: Arrays, steps: StepRange) -> tuple[Arrays, StepRange, StepRange]:
+    """The first slot of the range as a block of its own, its step, and the rest of the range."""
+    *fields, slot = (jax.lax.dynamic_index_in_dim(x, steps.bounds[0]) for x in (*block, steps.slots))
+    return (
+        fields,
+        StepRange(steps.bounds, slot),
+        steps._replace(bounds=steps.bounds + np.array([1, 0, 0, 0], np.uint32)),
+    )
 
 
 def _slot(array: jax.Array, i: jax.Array) -> jax.Array:

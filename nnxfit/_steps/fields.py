@@ -87,9 +87,6 @@ class CallReader(Reader):
         """Those of the first item that was read."""
         return next(iter(self._known.values()))
 
-    def batch(self, item: RawItem) -> Batch:
-        return self._fields(item, to_numpy, is_example=False).pick(item, to_numpy)
-
     def example(self, item: RawItem) -> Batch:
         return self._fields(item, to_numpy, is_example=True).pick(item, to_numpy)
 
@@ -106,7 +103,7 @@ class CallReader(Reader):
 
     def on_device(self, batch: PyTree) -> Batch:
         """For a batch inside a step, whose arrays are traced."""
-        return self._fields(batch, _on_device, is_example=False).pick(batch, _on_device)
+        return self._read(batch, _on_device)
 
     def prefers_whole_set(self, pair: tuple[RawItem, RawItem]) -> bool:
         if len(self.call.required) > 1:
@@ -127,6 +124,9 @@ class CallReader(Reader):
     def prefers_examples(self, item: RawItem) -> bool:
         fields = Fields(dict.fromkeys(self.call.inputs[:1], ()))
         return self._merit(fields, item, to_numpy, False) < 2 == self._merit(fields, item, to_numpy, True)
+
+    def _read(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> Batch:
+        return self._fields(item, convert, is_example=False).pick(item, convert)
 
     def _fields(self, item: RawItem, convert: Callable[[RawItem], PyTree], *, is_example: bool) -> Fields:
         structure = (is_example, *_outline(item))

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from nnxfit._base.types import Json
+from nnxfit._base.types import Json, Leaf
 from nnxfit.data._fields import BatchSpec
 
 # The slots of a block, given the shape of its batches and the most of them that are expected in a row.
@@ -24,7 +25,7 @@ _SHORT_RUN, _LONG_RUN = 4, 32
 class Item(NamedTuple):
     """A batch, and its loader's state just after yielding it."""
 
-    leaves: list[np.ndarray]
+    leaves: list[Leaf]
     spec: BatchSpec
     state: Json
 
@@ -37,6 +38,8 @@ class Block:
     read: Callable[[int, int], list[np.ndarray]]
     states: list[Json]
     last: bool  # whether the epoch ends with it
+    # Batches that are on devices already: the slots of each field. They are stacked there, and `read` is not used.
+    placed: list[list[Leaf]] | None = None
 
 
 class Runs:
@@ -84,7 +87,11 @@ def pack(items: Iterator[Item], capacity: Callable[[BatchSpec], int], patience: 
     item = next(items, None)
     while item is not None:
         spec, slots = item.spec, capacity(item.spec)
-        buffers = [empty((slots, *x.shape), d) for x, d in zip(item.leaves, spec.dtypes, strict=True)]
+        on_devices = any(isinstance(leaf, jax.Array) for leaf in item.leaves) and not spec.shares
+        buffers: list[Leaf] = [
+            [leaf] * slots if on_devices else empty((slots, *leaf.shape), dtype)
+            for leaf, dtype in zip(item.leaves, spec.dtypes, strict=True)
+        ]
         states: list[Json] = []
         deadline = time.monotonic() + patience
         failure = None
@@ -99,7 +106,7 @@ def pack(items: Iterator[Item], capacity: Callable[[BatchSpec], int], patience: 
                 break
             if time.monotonic() > deadline:
                 break
-        yield Block(spec, len(states), _reader(buffers, spec), states, last=item is None)
+        yield Block(spec, len(states), _reader(buffers, spec), states, item is None, buffers if on_devices else None)
         if failure is not None:
             raise failure
 

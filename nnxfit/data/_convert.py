@@ -2,14 +2,16 @@
 
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
+from nnxfit._base import devices
 from nnxfit._base.checks import instance_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree, RawItem
+from nnxfit._base.types import Leaf, PyTree, RawItem
+from nnxfit.data._fields import Batch
 
 # A list of up to this many arrays may be a model's several inputs. A longer one holds a row for each example.
 _MOST_INPUTS = 8
@@ -44,17 +46,47 @@ def holds_examples(rows: list[RawItem], count: int | None) -> bool:
     return len(rows) == count and (count > _MOST_INPUTS or np.shape(rows[0])[:1] != (count,))
 
 
+def is_on_device(value: object) -> bool:
+    """Whether `value` is a JAX array that NumPy cannot read in place, as it reads those of a lone CPU device."""
+    if not isinstance(value, jax.Array):
+        return False
+    return jax.device_count() > 1 or any(device.platform != "cpu" for device in value.sharding.device_set)
+
+
+def is_global(leaves: Iterable[Leaf]) -> bool:
+    """Whether a batch has arrays that span several processes."""
+    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_addressable for leaf in leaves)
+
+
+def on_host(batch: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: devices.to_host([leaf])[0] if isinstance(leaf, jax.Array) else leaf, batch)
+
+
+def labels_on_host(batch: PyTree) -> PyTree:
+    """Where it is not known which field has the labels, that is the whole batch."""
+    if isinstance(batch, Batch):
+        return batch._replace(labels=on_host(batch.labels), weights=on_host(batch.weights))
+    return on_host(batch)
+
+
 def to_numpy(value: RawItem) -> PyTree:
     """The numeric fields as NumPy arrays. Others leave a dict, and become None in a tuple."""
+    return to_arrays(value, placed=False)
+
+
+def to_arrays(value: RawItem, placed: bool = True) -> PyTree:
+    """As `to_numpy`, except that with `placed`, an array on a device stays there."""
     if isinstance(value, np.ndarray):
         return _from_array(value)
     if isinstance(value, tuple):
-        fields = [to_numpy(item) for item in value]
+        fields = [to_arrays(item, placed) for item in value]
         return type(value)(*fields) if hasattr(value, "_fields") else tuple(fields)
     if isinstance(value, Mapping):
-        return {key: field for key, item in value.items() if has_arrays(field := to_numpy(item))}
+        return {key: field for key, item in value.items() if has_arrays(field := to_arrays(item, placed))}
     if isinstance(value, list):
-        return _from_list(value)
+        return _from_list(value, placed)
+    if is_on_device(value):
+        return value if placed else on_host(value)
     if isinstance(value, numbers.Number | range) or _is_image(value):
         return _from_array(np.asarray(value))
     if hasattr(value, "detach"):
@@ -71,7 +103,7 @@ def to_numpy(value: RawItem) -> PyTree:
         raise NotConverted('A Hugging Face data set is not one field. Pick a split or a column, as in data["train"].')
     if hasattr(value, "__array__"):
         return _from_array(np.asarray(value))
-    return None if jax.tree_util.all_leaves([value]) else jax.tree.map(to_numpy, value)
+    return None if jax.tree_util.all_leaves([value]) else jax.tree.map(lambda leaf: to_arrays(leaf, placed), value)
 
 
 def stack_rows(rows: RawItem) -> np.ndarray | None:
@@ -112,14 +144,14 @@ def _from_array(array: np.ndarray) -> np.ndarray | None:
     return array if jax.dtypes.issubdtype(array.dtype, np.number) else None
 
 
-def _from_list(items: list[RawItem]) -> PyTree:
+def _from_list(items: list[RawItem], placed: bool) -> PyTree:
     if _starts_with_a_number(items):
         try:
             if (array := np.asarray(items)).dtype.kind in "biufc":
                 return array
         except ValueError:  # the rows differ in length
             pass
-    return stack_rows(tuple(items)) if items and _is_image(items[0]) else to_numpy(tuple(items))
+    return stack_rows(tuple(items)) if items and _is_image(items[0]) else to_arrays(tuple(items), placed)
 
 
 def _from_torch(tensor: RawItem) -> np.ndarray:

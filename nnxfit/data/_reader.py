@@ -1,10 +1,18 @@
 """From what a loader yields to what a step gets."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from nnxfit._base.types import PyTree, RawItem
-from nnxfit.data._convert import NotConverted, holds_examples, is_column, is_list_of_rows, stack_rows, to_numpy
+from nnxfit.data._convert import (
+    NotConverted,
+    holds_examples,
+    is_column,
+    is_list_of_rows,
+    stack_rows,
+    to_arrays,
+    to_numpy,
+)
 
 
 class Reader:
@@ -16,14 +24,11 @@ class Reader:
         self._said: set[str] = set()
 
     def batch(self, item: RawItem) -> PyTree:
-        try:
-            return to_numpy(item)
-        except NotConverted:
-            if isinstance(item, Mapping):
-                return to_numpy({key: self._or_none(key, value) for key, value in item.items()})
-            if not isinstance(item, tuple | list):
-                raise
-            return to_numpy(tuple(self._or_none(i, value) if i > 1 else value for i, value in enumerate(item)))
+        return self._read(item, to_numpy)
+
+    def placed(self, item: RawItem) -> PyTree:
+        """As `batch`, except that arrays on devices stay there."""
+        return self._read(item, to_arrays)
 
     def example(self, item: RawItem) -> PyTree:
         return self.batch(item)
@@ -56,9 +61,19 @@ class Reader:
             self._said.add(message)
             warnings.warn(message, stacklevel=1)
 
+    def _read(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> PyTree:
+        try:
+            return convert(item)
+        except NotConverted:
+            if isinstance(item, Mapping):
+                return convert({key: self._or_none(key, value) for key, value in item.items()})
+            if not isinstance(item, tuple | list):
+                raise
+            return convert(tuple(self._or_none(i, value) if i > 1 else value for i, value in enumerate(item)))
+
     def _or_none(self, key: Hashable, value: RawItem) -> PyTree:
         try:
-            return to_numpy(value)
+            return to_arrays(value)
         except NotConverted as error:
             self.warn_once(f"The field {key!r} is left out. {error}")
             return None

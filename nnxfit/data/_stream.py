@@ -12,6 +12,7 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.types import Data, Json, PyTree, RawItem
+from nnxfit.data._convert import on_host
 from nnxfit.data._fields import spec_of, stack
 from nnxfit.data._loaders import loader_for
 from nnxfit.data._reader import Reader
@@ -30,7 +31,7 @@ class Stream(Source):
     def __init__(self, name: str, reader: Reader, data: Data, batch_size: int | None, *, trains: bool) -> None:
         super().__init__(name, reader, data if trains else None)
         self._loader = loader_for(data, trains=trains)
-        self._convert = reader.example if batch_size else reader.batch
+        self._convert = reader.example if batch_size else reader.placed
         # An iterator class of the user's may start over in __iter__. Python's own never do.
         self.one_shot = isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
         self.rereadable = not trains and not isinstance(data, Iterator)
@@ -40,7 +41,7 @@ class Stream(Source):
         self._iterator: Data = self._loader.open(1)
         self.replays = not hasattr(self._iterator, "get_state")
         self._held: list[PyTree] = []
-        self._find_shares(lambda: self._hold(1)[0])
+        self._find_shares(lambda: on_host(self._hold(1)[0]))
         self._rows = batch_size and self._local_size(batch_size)
         self.steps = max(cluster.gather(_length(data, self._rows))) or None
 
@@ -50,7 +51,7 @@ class Stream(Source):
             return stack(self._hold(self._rows))
         while not spec_of(batch := self._hold(1)[0]).size:
             self._held.clear()
-        return batch
+        return on_host(batch)
 
     def end_epoch(self) -> Json:
         super().end_epoch()
@@ -71,7 +72,8 @@ class Stream(Source):
         return self._held
 
     def _copy(self, item: RawItem) -> PyTree:
-        return jax.tree.map(np.array, self._convert(item))  # a loader may reuse its buffers
+        """A loader may reuse its buffers on the host."""
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), self._convert(item))
 
     def _open(self, cursor: Cursor) -> tuple[list[PyTree], Data]:
         """The batch that is held from the first look, if it comes next, and an iterator of what follows it."""
@@ -82,6 +84,7 @@ class Stream(Source):
         if looked_at is None or (cursor.epoch > 1 and (self.hooks.exist or not self._loader.same_call_each_epoch)):
             self._opened_at = self._loader_state()
             return [], self._loader.open(cursor.epoch)
+        first = first if self._rows else self._held[0]  # where it lay, which may be on a device
         return [first] if cursor.state is None else [], looked_at
 
     def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:

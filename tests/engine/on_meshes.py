@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,18 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Crash, Net, assert_same, bare_fit, blobs, crash_at, initializer, linear, numpy_scores, objective
+from helpers import (
+    Net,
+    assert_same,
+    bare_fit,
+    blobs,
+    in_batches,
+    initializer,
+    linear,
+    numpy_scores,
+    objective,
+    plain_loop,
+)
 from jax import NamedSharding, P
 from jax.sharding import AxisType, Mesh, reshard
 
@@ -235,3 +247,27 @@ def test_a_sharded_teacher_is_not_gathered():
         linear(), DATA, None, None, None, 1, train_step=gradient_step(distil), callbacks=Callback(look, every=1)
     )
     assert not whole and run.metrics["train/loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("form", ["stream"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_batches_on_devices_stay_there(form, kind, capfd):
+    mesh, host = jax.make_mesh((2, 2), ("batch", "model"), axis_types=(kind, kind)), in_batches(blobs(27), 8)
+    # Split as the run splits them, split otherwise, on one device, and short.
+    places = [
+        NamedSharding(mesh, P("batch")),
+        NamedSharding(mesh, P("model")),
+        jax.devices()[1],
+        NamedSharding(mesh, P()),
+    ]
+    batches = jax.device_put(host, places)
+    data = batches if form == "list" else lambda: iter(batches)
+    with jax.transfer_guard_host_to_device("log_explicit"):
+        run = bare_fit(Net(), data, data, optax.sgd(0.1), num_epochs=1, mesh=mesh)
+        logits = nnxfit.predict(run.model, data, mesh=mesh)
+    sent = set(re.findall(r"host-to-device transfer: aval=ShapedArray\(float32\[([\d,]*)", capfd.readouterr().err))
+    assert sent and not [shape for shape in sent if shape.endswith(",6")]
+    plain_loop(expected := Net(), optax.sgd(0.1), host)
+    assert_same(run.model, expected, 1e-6)
+    np.testing.assert_allclose(logits, expected(blobs(27)[0]), atol=1e-6)
+    assert run.metrics["test/loss"] == pytest.approx(numpy_scores(logits, blobs(27)[1])["loss"])

@@ -1,7 +1,9 @@
+import pytest
 from helpers import ROOT, python
 
 
-def test_on_four_devices():
+@pytest.mark.parametrize("name", ["on_four_devices", pytest.param("on_meshes", marks=pytest.mark.slow)])
+def test_on_four_devices(name):
     """The number of devices is fixed when JAX starts, so those tests need a process of their own."""
     output = python(
         "-m",
@@ -9,7 +11,7 @@ def test_on_four_devices():
         "-q",
         "-p",
         "no:cacheprovider",
-        ROOT / "tests/engine/on_four_devices.py",
+        ROOT / f"tests/engine/{name}.py",
         JAX_NUM_CPU_DEVICES="4",
     )
     assert " passed" in output and "skipped" not in output
