@@ -135,7 +135,7 @@ def _move(mesh: Mesh, array: jax.Array, spec: PartitionSpec) -> jax.Array:
 def _repeating(objects: Node, batch_axes: tuple[str, ...], parts: int) -> Iterator[None]:
     """Whole copies of the rows leave every mean over the batch as it is, and so BatchNorm's statistics."""
 
-    def repeated(own_call: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def repeated(own_call: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         size = next(len(x) for x in jax.tree.leaves((args, kwargs)) if np.ndim(x))
         total = math.lcm(size, parts)
 

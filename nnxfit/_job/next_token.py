@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import jax
@@ -175,14 +176,14 @@ def _what_outputs_see(
     changed = inputs | {argument: inputs[argument].copy()}
     changed[argument][:, half:] = 0
 
-    @jax.jit
-    def some_logits(arrays: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
-        outputs = reader.call(graph.merge(arrays), inputs, jax.random.key(0), training=False)
+    def some_logits(model: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
+        outputs = reader.call(model, inputs, jax.random.key(0), training=False)
         return heads(outputs, types.labels)[""][0][0, :, :_LOGITS_COMPARED].astype(jnp.float32)
 
     try:
         with tracer.layout.active():
-            before, after = devices.to_host([some_logits(graph.arrays, each) for each in (inputs, changed)])
+            forward = jax.jit(partial(graph.apply, some_logits))
+            before, after = devices.to_host([forward(graph.arrays, each) for each in (inputs, changed)])
     except Exception:  # as for a model that has no values yet. A real mistake is raised when the step is traced.
         return "own"
     change = np.nan_to_num(np.abs(after - before)).max(1)

@@ -30,8 +30,8 @@ class Tracer:
             if not jax.config.jax_disable_jit:
                 return graph.trace(fn, types)[1]
             # Code that is being debugged may need real values.
-            result = fn(graph.merge(graph.arrays), jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), batch, types))
-            return types_of(jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, result))
+            batch = jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), batch, types)
+            return types_of(graph.apply(fn, graph.arrays, batch))
 
     @cached_property
     def _eval_graph(self) -> Graph:

@@ -63,10 +63,12 @@ def on_host(batch: PyTree) -> PyTree:
 
 
 def labels_on_host(batch: PyTree) -> PyTree:
-    """Where it is not known which field has the labels, that is the whole batch."""
-    if isinstance(batch, Batch):
-        return batch._replace(labels=on_host(batch.labels), weights=on_host(batch.weights))
-    return on_host(batch)
+    """The labels, the weights, and the tokens or masks that go with them. Of a user's own structure, every field."""
+    if not isinstance(batch, Batch):
+        return on_host(batch)
+    shape = getattr(batch.labels, "shape", None)
+    inputs = jax.tree.map(lambda x: on_host(x) if x.shape == shape and x.dtype.kind in "biu" else x, batch.inputs)
+    return Batch(inputs, on_host(batch.labels), on_host(batch.weights))
 
 
 def to_numpy(value: RawItem) -> PyTree:

@@ -145,4 +145,4 @@ class IndexedBatches(Source):
             items = grain_epochs.read(self._data, indices, cursor.epoch, batches=True)
         else:
             items = (self._data[i] for i in indices)
-        return ((self.reader.batch(item), i + 1) for i, item in zip(indices, items, strict=True) if item is not None)
+        return ((self.reader.placed(item), i + 1) for i, item in zip(indices, items, strict=True) if item is not None)

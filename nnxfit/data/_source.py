@@ -16,7 +16,7 @@ from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
 from nnxfit.data._blocks import Block, Capacity, Item
-from nnxfit.data._convert import wraps_around
+from nnxfit.data._convert import labels_on_host, wraps_around
 from nnxfit.data._epochs import EpochHooks
 from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
 from nnxfit.data._padding import Padding
@@ -89,8 +89,8 @@ class Source:
         return min(self._runs.expected(spec, spec == self.specs[0]), self.steps or sys.maxsize)
 
     def read_through(self) -> Iterator[PyTree]:
-        """This process's batches of epoch 1, on the host."""
-        return (batch for batch, _ in self._batches(Cursor()))
+        """This process's batches of epoch 1, with their labels on the host."""
+        return (labels_on_host(batch) for batch, _ in self._batches(Cursor()))
 
     def end_epoch(self) -> Json:
         """Gives the state of the cursor that starts the next epoch."""

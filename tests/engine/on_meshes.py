@@ -154,7 +154,7 @@ def test_evaluate_and_predict_in_explicit_mode(held):
     np.testing.assert_allclose(nnxfit.predict(model, TEST[0], batch_size=4), logits, atol=1e-6)
     assert nnxfit.evaluate(model, TEST) == pytest.approx(numpy_scores(logits, TEST[1]))
     with jax.disable_jit():
-        np.testing.assert_allclose(nnxfit.predict(model, TEST[0], batch_size=4), logits, atol=1e-6)
+        assert nnxfit.evaluate(model, TEST, batch_size=4) == pytest.approx(numpy_scores(logits, TEST[1]))
 
 
 @pytest.mark.parametrize("options", [{"microbatches": 2}, {"microbatches": 3}])
@@ -249,8 +249,7 @@ def test_a_sharded_teacher_is_not_gathered():
     assert not whole and run.metrics["train/loss"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("form", ["stream"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("form", "kind"), [("list", AxisType.Auto), ("stream", AxisType.Explicit)])
 def test_batches_on_devices_stay_there(form, kind, capfd):
     mesh, host = jax.make_mesh((2, 2), ("batch", "model"), axis_types=(kind, kind)), in_batches(blobs(27), 8)
     # Split as the run splits them, split otherwise, on one device, and short.
