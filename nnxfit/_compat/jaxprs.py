@@ -15,6 +15,8 @@ Replacement = Callable[..., jax.Array] | None
 Rule = Callable[[str, list[Any], dict[str, Any]], Replacement]
 
 _NEWEST_KNOWN = (0, 12, 1)  # the cap in pyproject.toml
+# Before this, an operation under Explicit axes refuses an input that is whole on the same mesh with Auto axes.
+_MIXES_MESHES_FROM = (0, 12, 1)
 
 # On arrays, only these take a constant from outside as cheaply as a built-in one. `x ** 2.0` does not.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge"})
@@ -148,6 +150,8 @@ class Lifted(NamedTuple):
 def lift_constants(closed: core.ClosedJaxpr) -> Lifted:
     """Makes inputs of the constants, so that programs that differ only in numbers become the same."""
     jaxpr = closed.jaxpr
+    if jax.__version_info__ < _MIXES_MESHES_FROM and any(mesh.explicit_axes for mesh in meshes(jaxpr)):
+        return _lift_sharded_constants(closed)
     inputs: dict[Hashable, tuple[Any, np.ndarray]] = {}
 
     def lift(eqn: core.JaxprEqn, position: int, atom: Any) -> Any:
@@ -170,6 +174,20 @@ def lift_constants(closed: core.ClosedJaxpr) -> Lifted:
     invars = [*jaxpr.constvars, *(var for var, _ in inputs.values()), *jaxpr.invars]
     program = core.ClosedJaxpr(jaxpr.replace(constvars=[], invars=invars, eqns=eqns), [])
     return Lifted(program, list(closed.consts), [value for _, value in inputs.values()])
+
+
+def _lift_sharded_constants(closed: core.ClosedJaxpr) -> Lifted:
+    pairs: list[Any] = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    kept = {var: value for var, value in pairs if var.aval.sharding.mesh.empty}
+    lifted = {var: value for var, value in pairs if var not in kept}
+    jaxpr = closed.jaxpr.replace(constvars=list(kept), invars=[*lifted, *closed.jaxpr.invars])
+    return Lifted(core.ClosedJaxpr(jaxpr, list(kept.values())), list(lifted.values()), [])
+
+
+def meshes(jaxpr: Any) -> set[jax.sharding.AbstractMesh]:
+    """Those in the types of the arrays that a program computes."""
+    found = {var.aval.sharding.mesh for eqn in jaxpr.eqns for var in eqn.outvars if hasattr(var.aval, "sharding")}
+    return {mesh for mesh in found if not mesh.empty}
 
 
 def fingerprint(program: Any) -> Hashable:
