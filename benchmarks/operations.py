@@ -52,7 +52,9 @@ for name, (operation, shape) in OPERATIONS.items():
 
     x, ours = (
         jnp.asarray(0.1 * random.standard_normal(shape)),
-        jaxprs.rewritten(step, functools.partial(cpu.faster_form, one_device=True)),
+        jaxprs.transformed(
+            step, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=True))
+        ),
     )
     times = milliseconds(step, x, False), milliseconds(step, x, True), milliseconds(ours, x, True)
     print(f"| {name} | " + " | ".join(f"{t:.2f}" for t in times) + " |", flush=True)

@@ -48,19 +48,14 @@ def rewrite(program: Any, rule: Rule) -> Any:
     if not isinstance(program, core.Jaxpr):
         return program.replace(jaxpr=rewrite(program.jaxpr, rule))
 
-    def inside(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(inside, value))
-        return rewrite(value, rule) if _is_program(value) else value
-
     makers = {eqn.outvars[0]: eqn for eqn in program.eqns if len(eqn.outvars) == 1}
     eqns = []
     for eqn in program.eqns:
         first = makers.get(eqn.invars[0]) if len(eqn.invars) == 1 and isinstance(eqn.invars[0], core.Var) else None
         if replacement := (first and _replacement([first, eqn], rule)) or _replacement([eqn], rule):
             eqn = replacement
-        elif eqn.primitive.name not in _OPAQUE and any(_programs_in(eqn)):
-            eqn = eqn.replace(params={name: inside(value) for name, value in eqn.params.items()})
+        elif eqn.primitive.name not in _OPAQUE:
+            eqn = with_bodies(eqn, lambda body: rewrite(body, rule))
         eqns.append(eqn)
     return program.replace(eqns=eqns)
 
@@ -72,19 +67,45 @@ def _replacement(chain: list[Any], rule: Rule) -> Any:
     function = rule("+".join(eqn.primitive.name for eqn in chain), operands, params)
     if function is None:
         return None
-    with jax.disable_jit(False), chain[-1].ctx.manager:
+    with chain[-1].ctx.manager:
         if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # so that no rule need think of sharded types
             function = jax.sharding.auto_axes(function, axes=axes, out_sharding=chain[-1].outvars[0].aval.sharding.spec)
-        (eqn,) = jax.make_jaxpr(jax.jit(function))(*(a.update(weak_type=False) for a in operands)).eqns
-    return eqn.replace(invars=chain[0].invars, outvars=chain[-1].outvars)
+    return equations(jax.jit(function), chain[-1], chain[0].invars, chain[-1].outvars)[0]
 
 
-def rewritten(fn: Callable[..., PyTree], rule: Rule) -> Callable[..., PyTree]:
-    """`fn`, a function of pytrees, with `rule` applied to all that it computes."""
+def equations(function: Callable[..., PyTree], place: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The operations that compute `outputs = function(*inputs)`, under the settings of the operation `place`."""
+    with jax.disable_jit(False), place.ctx.manager:
+        traced: Any = jax.make_jaxpr(function)(*(atom.aval for atom in inputs)).jaxpr
+    names = dict(zip([*traced.invars, *traced.outvars], [*inputs, *outputs], strict=True))
+
+    def renamed(atoms: Sequence[Any]) -> list[Any]:
+        return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+    return [eqn.replace(invars=renamed(eqn.invars), outvars=renamed(eqn.outvars)) for eqn in traced.eqns]
+
+
+def with_bodies(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The operation with `change` applied to each program that it holds."""
+
+    def inside(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(inside, value))
+        return change(value) if _is_program(value) else value
+
+    return eqn.replace(params={k: inside(v) for k, v in eqn.params.items()}) if any(_programs_in(eqn)) else eqn
+
+
+def bodies(eqn: Any) -> list[Any]:
+    return list(map(_open, _programs_in(eqn)))
+
+
+def transformed(fn: Callable[..., PyTree], change: Callable[[Any], Any]) -> Callable[..., PyTree]:
+    """`fn`, a function of pytrees, with `change` applied to its program."""
 
     def wrapper(*args: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        return jax.tree.unflatten(jax.tree.structure(shapes), call(rewrite(closed, rule), *jax.tree.leaves(args)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), call(change(closed), *jax.tree.leaves(args)))
 
     return wrapper
 

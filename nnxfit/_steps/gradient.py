@@ -10,7 +10,7 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._base.types import Leaf, Node, PyTree
-from nnxfit._compat.bfloat16 import with_bfloat16_products
+from nnxfit._compat.bfloat16 import mixed_precision, with_bfloat16_products
 from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
@@ -73,8 +73,10 @@ class GradientStep:
             report = as_readings(with_loss(loss, metrics), rows, "loss")
             return scalar_loss(loss), (total_and_count(loss, rows)[1], report, changes)
 
+        computed = mixed_precision(forward) if self.bfloat16 else forward
+
         def whole(params: Arrays, arrays: Arrays, batch: PyTree, clock: Clock) -> microbatch.Outcome:
-            (loss, rest), grads = jax.value_and_grad(forward, has_aux=True)(params, arrays, batch, clock)
+            (loss, rest), grads = jax.value_and_grad(computed, has_aux=True)(params, arrays, batch, clock)
             return microbatch.Outcome(loss, ascent(grads), *rest)
 
         differentiate: microbatch.Differentiate = whole
@@ -101,8 +103,8 @@ def gradient_step(
         objective: `objective(model, batch, clock)` returns a loss, or `(loss, metrics)`. The loss is a
             scalar, an array to average, or a `Mean`.
         microbatches: goes through each batch in this many parts, for the same update in less memory.
-        compute_dtype: `jnp.bfloat16` rounds the operands of every matrix product and convolution, forward
-            and backward. Weights, sums and all else stay in float32.
+        compute_dtype: `jnp.bfloat16` runs matrix products and convolutions in bfloat16, forward and backward, and
+            stores their results alone. Weights, softmax, statistics, the loss and metrics stay in float32.
     """
     checks.function("objective", objective, "objective(model, batch, clock)")
     dtype = jnp.dtype(jnp.float32 if compute_dtype is None else compute_dtype)

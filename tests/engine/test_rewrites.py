@@ -21,7 +21,9 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
     def looped(*xs):
         return jax.lax.map(lambda x: gradient(*x), [x[None] for x in xs])
 
-    rewritten = jaxprs.rewritten(looped, functools.partial(cpu.faster_form, one_device=one_device))
+    rewritten = jaxprs.transformed(
+        looped, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=one_device))
+    )
     assert not changed or str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
     return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
 
@@ -71,7 +73,9 @@ def test_a_window_over_padding_that_is_not_zero():
     def slide(x):
         return jax.lax.reduce_window(jax.lax.pad(x, 10.0, [(1, 2, 1)]), 0.0, jax.lax.add, (2,), (1,), "VALID")
 
-    faster = jaxprs.rewritten(slide, functools.partial(cpu.faster_form, one_device=True))
+    faster = jaxprs.transformed(
+        slide, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=True))
+    )
     assert "_sum_pool_gradient" in str(jax.make_jaxpr(faster)(jnp.ones(2)))
     assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]
 

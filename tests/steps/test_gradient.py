@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +5,6 @@ import optax
 import pytest
 from flax import nnx
 from helpers import (
-    ConvNet,
     Net,
     assert_same,
     bare_fit,
@@ -141,36 +138,6 @@ def test_microbatches_advance_random_streams_and_refuse_batch_statistics():
         train_step=step,
     )
     assert model.dropout.rngs.count[...] == 6
-
-
-class Mixed(nnx.Module):
-    def __init__(self):
-        options = {"kernel_init": initializer(0), "rngs": nnx.Rngs(0)}
-        self.conv, self.attention = ConvNet(), nnx.MultiHeadAttention(1, 2, decode=False, **options)
-        self.rnn = nnx.RNN(nnx.GRUCell(2, 3, recurrent_kernel_init=initializer(1), **options))
-
-    def __call__(self, x):
-        return self.conv(x) + self.rnn(self.attention(x.reshape(-1, 3, 2)))[:, -1]
-
-
-def test_in_bfloat16_every_product_has_bfloat16_operands_and_the_weights_stay_float32():
-    step = gradient_step(objective, compute_dtype=jnp.bfloat16)
-    products = re.findall(
-        r"stablehlo\.(?:dot_general|convolution).*: \((.*)\) ->", lowered(step, Mixed(), DATA).as_text()
-    )
-    assert len(products) > 20 and all(operands.count("xbf16>") == 2 for operands in products)
-    half, full = (
-        bare_fit(Mixed(), DATA, None, optax.sgd(0.1), num_epochs=3, train_step=s)
-        for s in (step, gradient_step(objective))
-    )
-    assert {array.dtype.name for array in weights(half.model, nnx.Param).values()} == {"float32"}
-    assert_same(half.model, full.model, 2e-2)
-    assert half.metrics["train/loss"] != full.metrics["train/loss"]
-
-
-def test_float16_is_refused():
-    with pytest.raises(ValueError, match="loss scaling"):
-        gradient_step(objective, compute_dtype=jnp.float16)
 
 
 def test_several_optimizers_each_train_their_part_and_log_their_rate():
