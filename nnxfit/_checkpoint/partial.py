@@ -17,12 +17,14 @@ LeftOut = dict[KeyPath, float | None]  # for an adapter, with the first number o
 
 
 def pick(state: Graph, only: nnx.filterlib.Filter) -> list[int]:
-    """What `only` picks, and the alpha of each adapter among it, without which the adapter means something else."""
+    """What `only` picks. An adapter's alpha goes with its weights, which mean something else without it."""
     picked = state.select(only)
     if not picked and only is not ...:
         raise ValueError(f"only={only!r} matches nothing among {text.some(map(name_of, state.paths), 8)}.")
-    alphas = {(*state.paths[i][:-1], _ALPHA) for i in set(picked) & set(state.select(nnx.LoRAParam))}
-    return sorted({*picked, *(i for i, path in enumerate(state.paths) if path in alphas)})
+    adapters = {state.paths[i][:-1] for i in state.select(nnx.LoRAParam)}
+    adapted = {state.paths[i][:-1] for i in set(picked) & set(state.select(nnx.LoRAParam))}
+    alphas = {i for i, path in enumerate(state.paths) if path[-1:] == (_ALPHA,) and path[:-1] in adapters}
+    return sorted((set(picked) - alphas) | {i for i in alphas if state.paths[i][:-1] in adapted})
 
 
 def about(state: Graph, picked: list[int]) -> dict[str, Json]:

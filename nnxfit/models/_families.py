@@ -13,7 +13,7 @@ from nnxfit._base.tensor_files import TensorFiles
 from nnxfit._base.types import Json
 from nnxfit.models._hub import Config, Repository
 from nnxfit.models._resnet import Layer, Preprocessing, ResNet
-from nnxfit.models._transformers import ACTIVATIONS, BERT, GPT2, Sizes
+from nnxfit.models._transformers import ACTIVATIONS, BERT, GPT2, HeadReads, Sizes
 
 # The blocks of each stage, and for bottlenecks the groups and the width of each in the first stage.
 _TIMM_RESNETS = {
@@ -54,7 +54,7 @@ class Saved:
         for name in file.types:
             short = re.sub(r"^(transformer|bert|resnet)\.", "", name)
             short = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", short))
-            self.names[name if short in self.names else short] = name
+            self.names[f"a second {short}" if short in self.names else short] = name
 
     def rows(self, name: str) -> int | None:
         return next(iter(self.file.types[self.names[name]][0]), None) if name in self.names else None
@@ -100,6 +100,7 @@ def _gpt2(repository: Repository, config: Config, saved: Saved, classes: int | N
             raise config.error("tie_word_embeddings is true, but the saved lm_head differs from wte. Set it to false")
         del saved.names["lm_head.weight"]
     classes = classes or saved.rows("score.weight")
+    pad_id = config.options.get("pad_token_id")
     layers = {
         "tokens": "wte",
         "positions": "wpe",
@@ -113,7 +114,7 @@ def _gpt2(repository: Repository, config: Config, saved: Saved, classes: int | N
         "head": "score" if classes else "lm_head",
     }
     return Recipe(
-        partial(GPT2, sizes, classes=classes, tied=tied, pad_id=config.options.get("pad_token_id")),
+        partial(GPT2, sizes, classes=classes, tied=tied, pad_id=pad_id if isinstance(pad_id, int) else None),
         layers,
         unused=r"h\.\d+\.attn\.(masked_)?bias",  # the causal mask
         heads=r"(score|lm_head)\..*",
@@ -140,10 +141,13 @@ def _bert(repository: Repository, config: Config, saved: Saved, classes: int | N
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     config.require("embedding_size", sizes.width)
-    head_reads = "pooler" if "pooler.dense.weight" in saved.names else "first token"
+    head_reads: HeadReads = "pooler" if "pooler.dense.weight" in saved.names else "first token"
     if "classifier.weight" in saved.names:  # the two kinds of classifier have the same names and shapes
-        kinds = {"BertForSequenceClassification": "pooler", "BertForTokenClassification": "every token"}
-        head_reads = kinds[config.choice("architectures", [""], [[kind] for kind in kinds])[0]]
+        if config.options.get("architectures") == ["BertForTokenClassification"]:
+            head_reads = "every token"
+        elif classes is None:
+            config.choice("architectures", [""], [["BertForSequenceClassification"], ["BertForTokenClassification"]])
+            head_reads = "pooler"
     build = partial(
         BERT,
         sizes,
@@ -211,7 +215,11 @@ def _transformers_resnet(repository: Repository, config: Config, saved: Saved, c
 def _timm_resnet(repository: Repository, config: Config, saved: Saved, classes: int | None) -> Recipe:
     depths, bottleneck = _TIMM_RESNETS[config.options["architecture"]]
     config.require("global_pool", "avg")
-    config.require("model_args", {})
+    arguments = Config(config.name, config.get("model_args", {}))
+    for option, value in {"global_pool": "avg", "drop_rate": 0, "drop_path_rate": 0, "drop_block_rate": 0}.items():
+        arguments.require(option, value)
+    channels = arguments.get("in_chans", 3)
+    arguments.finish("num_classes zero_init_last")
     config.finish("num_classes num_features pretrained_cfg label_names label_descriptions")
 
     def block(stage: int, stride: int) -> list[Layer]:
@@ -228,7 +236,6 @@ def _timm_resnet(repository: Repository, config: Config, saved: Saved, classes: 
         for k, (ours, theirs) in enumerate({"conv": "conv", "norm": "bn"}.items()):
             layers |= {rf"stages.{i}.(\d+).layers.{j}.{ours}": rf"layer{i + 1}.\1.{theirs}{j + 1}" for j in range(3)}
             layers[rf"stages.{i}.(\d+).shortcut.{ours}"] = rf"layer{i + 1}.\1.downsample.{k}"
-    channels = len(preprocessing.mean) if preprocessing else 3
     build = partial(
         ResNet, channels, 64, stages, classes=classes or saved.rows("fc.weight"), preprocessing=preprocessing
     )

@@ -49,9 +49,11 @@ class Repository:
         return Config(self.name, files.read_json(path))
 
     def weights(self) -> TensorFiles:
-        if path := self.file("model" + tensor_files.SUFFIX):
+        whole, split = "model" + tensor_files.SUFFIX, "model" + tensor_files.INDEX_SUFFIX
+        # Without a network, the Hub cannot say that a split model has no whole file.
+        if not isinstance(self._cached(split), str) and (path := self.file(whole)):
             return TensorFiles(path)
-        if index := self.file("model" + tensor_files.INDEX_SUFFIX):
+        if index := self.file(split):
             for part in tensor_files.parts(index):
                 self.file(part)
             return TensorFiles(index)
@@ -68,8 +70,7 @@ class Repository:
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
-            known = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
-            if known is not None:  # the cache has noted that there is no such file
+            if self._cached(name) is not None:
                 return None
             raise ConnectionError(
                 f"Cannot get {name} of {self.name}: it is not in the cache, and the Hugging Face Hub is out of reach "
@@ -82,6 +83,13 @@ class Repository:
                 f"{self.name} is neither a folder nor a model on the Hugging Face Hub that you may read. Check the "
                 "name, or run `hf auth login` if the model is private or gated."
             ) from error
+
+    def _cached(self, name: str) -> object:
+        """The file's path in the cache, a marker if the cache knows that there is no such file, or None."""
+        if self._folder is not None:
+            return None
+        hub = tensor_files.from_extra("huggingface_hub")
+        return hub.try_to_load_from_cache(self.name, name, revision=self._revision)
 
 
 class Config:

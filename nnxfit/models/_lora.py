@@ -12,18 +12,22 @@ from flax import nnx
 
 from nnxfit._base import checks, devices, text
 from nnxfit._base.types import Node, Shape
-from nnxfit._compat.classes import set_class
+from nnxfit._compat.classes import convolve, set_class
 
 M = TypeVar("M", bound=nnx.Module)
+_KINDS: Node = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)
 
 
 def _adapted_call(layer: Node, inputs: jax.Array, out_sharding: Node = None) -> jax.Array:
-    """Adds `alpha / rank * x @ lora_a @ lora_b` to a linear layer's outputs."""
-    plain: Node = nnx.Linear if isinstance(layer, nnx.Linear) else nnx.LinearGeneral
+    """Adds `alpha / rank * x @ lora_a @ lora_b` to a layer's outputs."""
+    plain = next(kind for kind in _KINDS if isinstance(layer, kind))
     outputs = plain.__call__(layer, inputs, out_sharding=out_sharding)
     x, a, b = layer.promote_dtype((inputs, layer.lora_a[...], layer.lora_b[...]), dtype=layer.dtype)
-    axes = sorted(axis % x.ndim for axis in getattr(layer, "axis", (-1,)))
-    low = jnp.tensordot(x, a, (axes, list(range(len(axes)))), precision=layer.precision)
+    if plain is nnx.Conv:
+        low = convolve(layer, x, a)
+    else:
+        axes = sorted(axis % x.ndim for axis in getattr(layer, "axis", (-1,)))
+        low = jnp.tensordot(x, a, (axes, list(range(len(axes)))), precision=layer.precision)
     # Under a scan, alpha is sliced with the weights or passed whole, and is the same all along the stack.
     scale = layer.lora_alpha[...].ravel()[0] / len(b)
     update = jnp.tensordot(low * scale.astype(low.dtype), b, 1, precision=layer.precision)
@@ -35,13 +39,13 @@ def _adapted(kind: type) -> type:
     return type(kind)(f"Adapted{kind.__name__}", (kind,), {"__call__": _adapted_call, "__module__": __name__})
 
 
-AdaptedLinear, AdaptedLinearGeneral = _adapted(nnx.Linear), _adapted(nnx.LinearGeneral)  # pickle finds them here
+AdaptedLinear, AdaptedLinearGeneral, AdaptedConv = map(_adapted, _KINDS)  # pickle finds them here
 
 
 def add_lora(
     model: M, *, rank: int, alpha: float | None = None, only: nnx.filterlib.Filter = None, rngs: nnx.Rngs
 ) -> M:
-    """Adds adapters to linear layers, in place, and returns the model. Its outputs stay the same until they train.
+    """Adds adapters to linear and convolution layers, in place, and returns the model, whose outputs stay the same.
 
     Args:
         rank: the rank of each layer's update.
@@ -78,7 +82,7 @@ def add_lora(
         layer.lora_a = nnx.LoRAParam(a.astype(dtype))
         layer.lora_b = nnx.LoRAParam(jnp.zeros((*stack, rank, *outputs), dtype))
         layer.lora_alpha = nnx.Variable(jnp.full(stack, alpha, jnp.float32))  # in the state, so checkpoints hold it
-        set_class(layer, _adapted(type(layer)))
+        set_class(layer, _adapted(layer.__class__))
     return model
 
 
@@ -99,7 +103,7 @@ def merge_lora(model: M) -> M:
             layer.kernel = layer.kernel.copy()
         layer.kernel.set_value(merged)
         del layer.lora_a, layer.lora_b, layer.lora_alpha
-        set_class(layer, type(layer).__base__)
+        set_class(layer, type(layer).__bases__[0])
     return model
 
 
@@ -133,17 +137,19 @@ def _chosen(model: nnx.Module, only: nnx.filterlib.Filter) -> dict[str, Node]:
         picked = [path for path, layer in layers.items() if predicate((*path, "kernel"), layer.kernel)]
     if not picked:
         found = f"only={only!r} picks none of {text.some(names.values(), 12)}" if layers else "the model has none"
-        raise ValueError(f"add_lora adapts nnx.Linear and nnx.LinearGeneral layers, and {found}.")
+        raise ValueError(f"add_lora adapts nnx.Linear, LinearGeneral and Conv layers, and {found}.")
     return {names[path]: layers[path] for path in picked}
 
 
 def _obstacle(layer: Node) -> str | None:
-    if not isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-        return f"it is a {type(layer).__name__}, not a Linear or LinearGeneral"
-    if type(layer).__call__ not in (nnx.Linear.__call__, nnx.LinearGeneral.__call__):
+    if not isinstance(layer, _KINDS):
+        return f"{type(layer).__name__} is not Linear, LinearGeneral or Conv"
+    if type(layer).__call__ not in [kind.__call__ for kind in _KINDS]:
         return f"{type(layer).__name__} has its own __call__"
     if getattr(layer, "batch_axis", None):
         return "it has a batch_axis"
+    if isinstance(layer, nnx.Conv) and (layer.feature_group_count != 1 or layer.mask is not None):
+        return "it has groups or a mask"
     if sum(_shapes(layer), ()) != layer.kernel.shape:
         return "its kernel is stacked along an axis that is not the first"
     return None
@@ -152,4 +158,5 @@ def _obstacle(layer: Node) -> str | None:
 def _shapes(layer: Node) -> tuple[Shape, Shape, Shape]:
     """The kernel's axes: those that `nnx.vmap` or `nnx.scan` has put in front, the inputs' and the outputs'."""
     inputs, outputs = (size if isinstance(size, tuple) else (size,) for size in (layer.in_features, layer.out_features))
+    inputs = (*layer.kernel_size, *inputs) if isinstance(layer, nnx.Conv) else inputs
     return layer.kernel.shape[: -len(inputs + outputs)], inputs, outputs

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import checks, cluster, devices, text
+from nnxfit._base import checks, cluster, text
 from nnxfit._base.files import PathLike
 from nnxfit._base.types import Node, Shape
 from nnxfit.models._families import Recipe, Saved, family_of
@@ -53,13 +53,12 @@ def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | N
     family = family_of(config)  # before the weights are downloaded
     saved = Saved(repository.weights())
     recipe = family(repository, config, saved, classes)
-    with jax.set_mesh(None):
-        model: Node = nnx.eval_shape(lambda: recipe.build(rngs=nnx.Rngs(0)))
-        weights = _weights(model, recipe, new_head=classes is not None)
-        left_out = _check(repository.name, weights, saved, recipe)
-        for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):  # while memory is emptiest
-            weight.variable.set_value(jax.block_until_ready(devices.from_host([_read(saved, weight)]))[0])
-        _initialise(model, nnx.Rngs(0) if rngs is None else rngs, new_head=classes is not None)
+    model: Node = nnx.eval_shape(lambda: recipe.build(rngs=nnx.Rngs(0)))
+    weights = _weights(model, recipe, new_head=classes is not None)
+    left_out = _check(repository.name, weights, saved, recipe)
+    for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):  # while memory is emptiest
+        weight.variable.set_value(jax.block_until_ready(jax.device_put(_read(saved, weight))))
+    _initialise(model, nnx.Rngs(0) if rngs is None else rngs, new_head=classes is not None)
     model.eval()
     if left_out and cluster.leads():
         new = f"; model.head is new, for {text.counted(classes, 'class')}" if classes else ""

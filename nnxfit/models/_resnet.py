@@ -38,7 +38,7 @@ class Preprocessing:
     def normalize(self, images: jax.Array) -> jax.Array:
         """From integers up to 255, or floats up to 1, to what the model takes. Grey images get all the channels."""
         images = images / 255 if jnp.issubdtype(images.dtype, jnp.integer) else images
-        return (images - np.float32(self.mean)) / np.float32(self.std)
+        return (images - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class ResNet(nnx.Module):
         preprocessing: Preprocessing | None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.preprocessing = preprocessing
+        self.preprocessing = preprocessing if preprocessing and len(preprocessing.mean) == channels else None
         self.stem = ConvNorm(channels, Layer(stem, 7, 2), rngs)
         self.stages, width = nnx.List[nnx.List[Block]](), stem
         for stage in stages:

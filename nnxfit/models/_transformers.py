@@ -1,6 +1,7 @@
 """GPT-2 (Radford et al., 2019) and BERT (Devlin et al., 2019)."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-ACTIVATIONS = {
+HeadReads = Literal["pooler", "first token", "every token"]
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), jax.nn.gelu),
     "relu": jax.nn.relu,
@@ -80,7 +82,7 @@ class GPT2(nnx.Module):
         x = self.features(input_ids, attention_mask, position_ids=position_ids)
         if self.classes:  # only the last token has seen the whole text
             if attention_mask is None and self.pad_id is not None:
-                attention_mask = input_ids != self.pad_id
+                attention_mask = jnp.asarray(input_ids) != self.pad_id
             x = _at(x, x.shape[-2] - 1 - _real(input_ids, attention_mask)[..., ::-1].argmax(-1))
         return self.tokens.attend(x) if self.head is None else self.head(x)
 
@@ -105,7 +107,7 @@ class BERT(nnx.Module):
         *,
         token_types: int,
         classes: int | None,
-        head_reads: Literal["pooler", "first token", "every token"],
+        head_reads: HeadReads,
         head_dropout: float,
         rngs: nnx.Rngs,
     ) -> None:
@@ -170,11 +172,11 @@ def _positions(table: nnx.Embed, real: jax.Array, position_ids: jax.Array | None
     """They count from each text's first real token, so padding on the left changes nothing."""
     if position_ids is not None:
         return _look_up(table, position_ids, "position_ids")
-    if (length := real.shape[-1]) > table.num_embeddings:
+    if isinstance(length := real.shape[-1], int) and length > table.num_embeddings:  # export's may be symbolic
         raise ValueError(
             f"The model takes at most {table.num_embeddings} tokens, and input_ids has {length}. Truncate the texts."
         )
-    return table(jnp.maximum(jnp.arange(length) - real.argmax(-1, keepdims=True), 0))
+    return _look_up(table, jnp.maximum(jnp.arange(length) - real.argmax(-1, keepdims=True), 0), "positions")
 
 
 def _look_up(table: nnx.Embed, ids: jax.Array | np.ndarray, name: str) -> jax.Array:
