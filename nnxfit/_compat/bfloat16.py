@@ -20,6 +20,8 @@ from nnxfit._compat import jaxprs
 
 F = TypeVar("F", bound=Callable[..., PyTree])
 
+# Before this, the CPU backend redoes each stage as early as it can, and so holds all their results at once.
+_CPU_KEEPS_ORDER_FROM = (0, 12, 1)
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _STATISTICS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 # What costs less to redo than to store.
@@ -61,6 +63,8 @@ def _narrow(program: Any, redo: bool) -> Any:
         else:
             eqns.append(jaxprs.with_bodies(eqn, partial(_narrow, redo=redo and eqn.primitive.name in _DIFFERENTIATED)))
     program = program.replace(eqns=eqns)
+    if not redo and jax.__version_info__ < _CPU_KEEPS_ORDER_FROM and jax.default_backend() == "cpu":
+        return program if jaxprs.meshes(program) else _redone_late(program)
     # Stages change the order of operations, which effects and changes of mesh do not allow.
     return _in_stages(program) if redo and not program.effects and len(jaxprs.meshes(program)) < 2 else program
 
@@ -127,6 +131,28 @@ def _redone(jaxpr: Any, eqns: list[Any], used_later: set[Any]) -> list[Any]:
     stage = core.ClosedJaxpr(jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=eqns), [])
     function = jax.checkpoint(partial(jaxprs.call, stage), policy=_is_stored)
     return jaxprs.equations(function, eqns[-1], inputs, outputs)
+
+
+def _redone_late(jaxpr: Any) -> Any:
+    """Makes what a stage of the backward pass has stored depend on its last input, which is a gradient."""
+
+    def after(stored: jax.Array, gradient: jax.Array) -> jax.Array:
+        return jnp.where(jnp.abs(gradient.ravel()[0]) < -1, 0, stored)  # never so, which XLA does not see
+
+    made = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if eqn.params.get("policy") is _is_stored and eqn.params["differentiated"]:
+            floats = [
+                v for v in _variables(eqn.invars) if v.aval.size > 1 and jnp.issubdtype(v.aval.dtype, jnp.floating)
+            ]
+            floats.sort(key=lambda var: made.get(var, -1))
+            late = {var: core.Var(var.aval) for var in floats[:-1]}
+            for var, copy in late.items():
+                eqns += jaxprs.equations(jax.jit(after), eqn, [var, floats[-1]], [copy])
+            eqn = eqn.replace(invars=[late.get(v, v) if isinstance(v, core.Var) else v for v in eqn.invars])
+        eqns.append(eqn)
+    return jaxpr.replace(eqns=eqns)
 
 
 def _is_stored(primitive: core.Primitive, *operands: object, **params: object) -> bool:

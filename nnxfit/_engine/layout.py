@@ -92,8 +92,10 @@ class Layout:
 
         With `trains`, the graph is of `(model, optimizer)`.
         """
-        specs = self._specs(graph, trains) if self.mesh else [()] * len(graph.arrays)
-        return [_in_memory_of(array, self._split(*spec)) for array, spec in zip(graph.arrays, specs, strict=True)]
+        shardings = [self.everywhere] * len(graph.arrays)
+        if self.mesh is not None:
+            shardings = [NamedSharding(self.mesh, spec) for spec in self._specs(graph, trains)]
+        return list(map(_in_memory_of, graph.arrays, shardings))
 
     def _specs(self, graph: Graph, trains: bool) -> list[PartitionSpec]:
         assert self.mesh is not None

@@ -96,7 +96,6 @@ def test_the_compiled_step_needs_half_the_scratch_memory(kind):
         traced(step, lambda: stack(kind), batch).lower().compile().memory_analysis().temp_size_in_bytes
         for step in (HALF, gradient_step(objective))
     )
-    print(kind, half / full)
     assert half <= 0.55 * full
 
 
