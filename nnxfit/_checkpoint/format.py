@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -103,7 +104,7 @@ class SavedCheckpoint:
             self.files = {name: Checksum(*sums) for name, sums in about["files"].items()}
             self._prefix, self.frozen = str(about.get("prefix", "")), set(about.get("frozen", ()))
             self.step, self.has_optimizer = int(about["step"]), about["kind"] == "resume"
-            places = [self._prefix, *self.files, *(self.files[name].digest for name in self.frozen)]
+            places = [self._prefix, *self.files, *(str(self.files[name].digest) for name in self.frozen)]
             outside = [place for place in map(PurePosixPath, places) if place.is_absolute() or ".." in place.parts]
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise self._damaged(f"{MANIFEST} is incomplete ({error!r})") from None
@@ -141,7 +142,7 @@ class SavedCheckpoint:
         with self._checked(self.files) as folder:
             return storage.Reader(folder, escaped=True).read(wanted) if wanted else {}
 
-    def _read(self, wanted: storage.Wanted) -> Iterator[tuple[KeyPath, np.ndarray]]:
+    def _read(self, wanted: storage.Wanted) -> Iterator[tuple[KeyPath, np.ndarray | jax.Array]]:
         keys = storage.stored_keys(self.types)
         for group in storage.in_groups(wanted, self.types):
             names = list(orbax_files.DESCRIPTIONS)
@@ -150,7 +151,7 @@ class SavedCheckpoint:
                 names += [orbax_files.array_file(keys[path], chunk) for chunk in chunks]
             with self._checked(names) as folder:
                 arrays = storage.read_arrays(folder, {keys[path]: sharding for path, sharding in group.items()})
-            yield from ((path, arrays[keys[path]]) for path in group)  # type: ignore[misc]
+            yield from ((path, arrays[keys[path]]) for path in group)
 
     @contextmanager
     def _checked(self, names: Iterable[str]) -> Iterator[Path]:

@@ -37,7 +37,7 @@ class Grid(NamedTuple):
         indices = sharding.addressable_devices_indices_map(self.shape).values() if sharding else [None]
         return {chunk for index in indices for chunk in self.chunks(index)}
 
-    def index(self, chunk: Chunk) -> tuple[slice, ...]:
+    def region(self, chunk: Chunk) -> tuple[slice, ...]:
         return tuple(slice(i * size, (i + 1) * size) for i, size in zip(chunk, self.chunk_shape, strict=True))
 
 
@@ -71,15 +71,15 @@ def shards_of(array: Leaf) -> Shards:
     Of a shard's replicas, the lowest process writes one. An array that each process has by itself is process 0's.
     """
     if not isinstance(array, jax.Array):
-        array = np.asarray(array, jax.dtypes.canonicalize_dtype(np.asarray(array).dtype))
-        return Shards(grid := Grid(array.shape, array.shape), array.dtype, dict.fromkeys(_own(grid), array))
+        host = np.asarray(array, jax.dtypes.canonicalize_dtype(np.asarray(array).dtype))
+        return Shards(grid := Grid(host.shape, host.shape), host.dtype, dict.fromkeys(_own(grid), host))
     grid = Grid(array.shape, array.sharding.shard_shape(array.shape))
     if array.is_fully_addressable:
         own = set(_own(grid))
     else:
-        places = sorted(array.sharding.devices_indices_map(array.shape).items(), key=lambda x: -x[0].process_index)
-        writers = {chunk: device.process_index for device, index in places for chunk in grid.chunks(index)}
-        own = {chunk for chunk, process in writers.items() if process == jax.process_index()}
+        places: dict[jax.Device, tuple[slice, ...]] = dict(array.sharding.devices_indices_map(array.shape))
+        lower = [index for device, index in places.items() if device.process_index < jax.process_index()]
+        own = grid.chunks_for(array.sharding) - {chunk for index in lower for chunk in grid.chunks(index)}
     if len(array.sharding.device_set) == 1:
         return Shards(grid, array.dtype, dict.fromkeys(own, array))
     chunks = {chunk: shard.data for shard in array.addressable_shards for chunk in grid.chunks(shard.index)}

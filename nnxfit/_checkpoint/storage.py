@@ -64,7 +64,7 @@ def write_arrays(folder: Path, arrays: Mapping[KeyPath, tuple[Shards, Iterable[C
     from nnxfit._compat.orbax_chunks import Chunked, ChunkedHandler
 
     tree = {
-        keys: Chunked(*shards.grid, shards.dtype, [(shards.grid.index(each), shards.chunks[each]) for each in chunks])
+        keys: Chunked(*shards.grid, shards.dtype, [(shards.grid.region(each), shards.chunks[each]) for each in chunks])
         for keys, (shards, chunks) in arrays.items()
     }
     if jax.process_index() > 0:

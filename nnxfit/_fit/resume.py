@@ -145,7 +145,8 @@ def _best_models(folder: Path) -> list[BestModel]:
 
     def verified(name: str) -> BestModel:
         (checkpoint := SavedCheckpoint(folder / name)).verify(jax.process_index(), jax.process_count())
-        return BestModel(**{key: checkpoint.about.get(key) for key in BestModel.__dataclass_fields__})
+        fields: list[Json] = [checkpoint.about.get(key) for key in BestModel.__dataclass_fields__]
+        return BestModel(*fields)
 
     found = []
     for name in cluster.on_leader(lambda: [path.name for path in runs.checkpoints(folder, "best")]):

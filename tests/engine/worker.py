@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 import optax
-from helpers import Net, blobs, in_batches, quiet_fit, weights
+from helpers import Net, blobs, in_batches, join_two_processes, quiet_fit, weights
 
 import nnxfit
 from nnxfit import Callback, Period
@@ -82,15 +82,7 @@ def everything(me):
 
 
 def main(port, me, scenario):
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        2,
-        me,
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=20,
-    )
+    join_two_processes(port, me)
     if scenario == "everything":
         Path(f"found{me}").write_bytes(pickle.dumps(everything(me)))
     else:
