@@ -205,8 +205,7 @@ class Layout:
         own = spec.shares[jax.process_index()] if spec.shares else spec.size
         offset = jax.process_index() * segment if spec.shares else 0
         total = segment * len(spec.shares or [0])
-        indices = self._split(self.batch_axes).addressable_devices_indices_map((total,))
-        ranges = sorted({index[0].indices(total)[:2] for index in indices.values() if index})
+        ranges = self._ranges(total)
         if spec.shares and (ranges[0][0], ranges[-1][1]) != (offset, offset + segment):
             raise ValueError(
                 f"Each process has its own share of the data, so the axes that split the batch, {self.batch_axes}, "
@@ -226,6 +225,14 @@ class Layout:
             jax.make_array_from_callback(kind.shape, kind.sharding, functools.partial(part, field))
             for field, kind in enumerate(self.block_types(spec, capacity))
         ]
+
+    def own_rows(self, spec: BatchSpec) -> list[tuple[int, int]]:
+        """The ranges of a batch that `put` reads, where all processes hold the same data."""
+        return [(min(lo, spec.size), min(hi, spec.size)) for lo, hi in self._ranges(self._segment(spec))]
+
+    def _ranges(self, rows: int) -> list[tuple[int, int]]:
+        indices = self._split(self.batch_axes).addressable_devices_indices_map((rows,))
+        return sorted({index[0].indices(rows)[:2] for index in indices.values() if index})
 
     def _stack(self, fields: list[Arrays], spec: BatchSpec, count: int) -> Arrays:
         """A block of batches that lie on devices. Each moves between devices at most, and is not checked."""

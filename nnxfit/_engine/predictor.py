@@ -15,6 +15,7 @@ from nnxfit._engine import cache
 from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.call import Call
+from nnxfit.data._blocks import Destination
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Cursor, Source
 
@@ -25,7 +26,9 @@ def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Lay
     """The model's outputs on the host, batch by batch."""
     programs: dict[BatchSpec, _Forward] = {}
     pending: deque[tuple[PyTree, BatchSpec]] = deque()
-    for number, block in enumerate(source.blocks(Cursor(), lambda spec, most_in_a_row: 1)):
+    for number, block in enumerate(
+        source.blocks(Cursor(), Destination(lambda spec, most_in_a_row: 1, layout.own_rows))
+    ):
         fields = [*layout.put(block, None), layout.replicate(np.uint32(number))]
         with layout.active():
             if block.spec not in programs:

@@ -19,7 +19,7 @@ from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
-from nnxfit.data._blocks import Block
+from nnxfit.data._blocks import Block, Destination
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Source
 
@@ -80,6 +80,9 @@ class Runner:
     def closes_over(self, arrays: Arrays) -> bool:
         """Whether a step that was traced since the last such question has one of these arrays as a constant."""
         return False
+
+    def destination(self) -> Destination:
+        return Destination(self.capacity, self.layout.own_rows, self._check or (lambda block: None))
 
     def put(self, block: Block) -> Arrays:
         return self.layout.put(block, self._check)

@@ -56,7 +56,7 @@ class Scorer:
         runner, done = self._runner, 0
         runner.bind(graph, state)
         recent: deque[Totals] = deque(maxlen=3)
-        blocks = self.source.blocks(Cursor(), runner.capacity, self._max_batches)
+        blocks = self.source.blocks(Cursor(), runner.destination(), self._max_batches)
         while done != self._max_batches:
             with reading():
                 if (block := next(blocks, None)) is None:

@@ -182,7 +182,10 @@ def _load(plan: Plan, checkpoint: SavedCheckpoint, here: Json, until: Period, af
     own = Graph(without_sown(objects)).arrays
     while saved:  # one at a time, so that a copy to the device frees its original
         i, array = saved.popitem()
-        (own[i],) = plan.layout.for_user([array]) if isinstance(array, jax.Array) else devices.from_host([array])
+        if plan.layout.mesh or devices.host_memory_of(own[i]):
+            (own[i],) = plan.layout.for_user(devices.place([array], [shardings[i]]))
+        else:
+            (own[i],) = devices.from_host([array])
     graph.write(objects, own)
     if point.ended and not any(name.endswith("learning_rate") for name in here["injected"]):
         _warn_of_unused_rate(plan, point)

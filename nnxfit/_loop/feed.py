@@ -29,7 +29,7 @@ class Feed:
         if self._block is None:
             with self._watch("stepping"):
                 with self._signals.interruptible():
-                    self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.capacity)
+                    self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.destination())
                     block = next(self._blocks, None)
                 if block is not None:
                     self._block, self.arrays, self.slot = block, self._engine.runner.put(block), 0

@@ -4,7 +4,8 @@ from nnxfit.data._augment import mirror, shift
 from nnxfit.data._batches import Batches
 from nnxfit.data._idx import read_idx
 from nnxfit.data._images import image_folder
+from nnxfit.data._shares import own_share, same_everywhere
 from nnxfit.data._split import split
 from nnxfit.data._tfds import load
 
-__all__ = ["Batches", "image_folder", "load", "mirror", "read_idx", "shift", "split"]
+__all__ = ["Batches", "image_folder", "load", "mirror", "own_share", "read_idx", "same_everywhere", "shift", "split"]

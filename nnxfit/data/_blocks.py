@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from nnxfit._base.types import Json, Leaf
+from nnxfit._base.types import Json, Leaf, PyTree
 from nnxfit.data._fields import BatchSpec
 
 # The slots of a block, given the shape of its batches and the most of them that are expected in a row.
@@ -20,6 +20,14 @@ Capacity = Callable[[BatchSpec, int], int]
 # JAX's CPU backend takes a host buffer without copying it if it is aligned like this.
 _ALIGNMENT = 64
 _SHORT_RUN, _LONG_RUN = 4, 32
+
+
+class Destination(NamedTuple):
+    """What takes the blocks. The last two let several processes find a bad example before its step starts."""
+
+    capacity: Capacity
+    own_rows: Callable[[BatchSpec], list[tuple[int, int]]]  # the ranges of a batch that this process's devices hold
+    check: Callable[[PyTree], None] = lambda block: None
 
 
 class Item(NamedTuple):

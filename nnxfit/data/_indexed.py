@@ -12,9 +12,9 @@ import numpy as np
 from nnxfit._base import cluster
 from nnxfit._base.types import Data, Json, PyTree
 from nnxfit._compat import grain_epochs
-from nnxfit.data import _blocks
+from nnxfit.data import _blocks, _shares
 from nnxfit.data._batches import Batcher
-from nnxfit.data._blocks import Block, Capacity
+from nnxfit.data._blocks import Block, Destination
 from nnxfit.data._fields import BatchSpec, spec_of
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import Reader
@@ -26,20 +26,16 @@ _BYTES_READ_AT_ONCE = 2**24
 class IndexedExamples(Source):
     """Arrays, or examples with `len` and indexing."""
 
-    def __init__(self, name: str, reader: Reader, batches: Batcher, *, trains: bool) -> None:
-        super().__init__(name, reader, batches.examples if trains else None)
+    def __init__(self, name: str, reader: Reader, batches: Batcher, *, trains: bool, is_share: bool | None) -> None:
+        super().__init__(name, reader, batches.examples if trains else None, is_share)
         self._data, self.arrays, self._batch_size = batches, batches.arrays, batches.batch_size
         self.in_memory = self.arrays is not None or isinstance(batches.examples, list | tuple)
         self.classes = batches.examples.classes if isinstance(batches.examples, ImageFolder) else ()
         if batches.size >= sys.maxsize:  # how grain says it
             raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
 
-        def sample() -> PyTree:
-            rows = self.first if batches.filtered else batches.take(np.linspace(0, batches.size - 1, 32).astype(int))
-            # The inputs of examples may be augmented at random as they are read, and so prove nothing.
-            return np.array(batches.size), rows.labels if self.arrays is None and reader.needs_labels else rows
-
-        self._find_shares(sample)
+        self._find_shares(self._differs)
+        self._compares &= batches.filtered
         if batches.padding and self.shares > 1:
             batches.padding = batches.padding.shared()
         self.padding = batches.padding
@@ -79,20 +75,32 @@ class IndexedExamples(Source):
         for start in range(0, self._data.size, rows):
             yield jax.tree.map(lambda array, start=start: array[start : start + rows], self.arrays)
 
+    def _differs(self) -> bool:
+        if _shares.differ([np.array(self._data.size)]):
+            return True
+        if self._data.filtered:
+            return _shares.differ([self.first])
+        if self.in_memory:
+            return _shares.differ([self.first]) or _shares.differ(self.read_through())
+        return _shares.examples_differ(self._data, self.reader, self.name)
+
     def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
         return ((batch, None) for batch in self._data.epoch(cursor.epoch, cursor.batches))
 
-    def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
+    def _blocks(self, cursor: Cursor, to: Destination, limit: int | None) -> Iterator[Block]:
         # A padded batch's shape depends on all its rows, so each process reads them all.
         if self.shares > 1 or self._data.filtered or self.padding or (self.arrays is None and not cluster.several()):
-            yield from super()._blocks(cursor, capacity, limit)
-            return
+            return super()._blocks(cursor, to, limit)
+        blocks = self._gathered(cursor, to, limit)
+        return _shares.preloaded(blocks, self.specs[0], to) if cluster.several() else blocks
+
+    def _gathered(self, cursor: Cursor, to: Destination, limit: int | None) -> Iterator[Block]:
         order, specs = self._data.order(cursor.epoch), self.specs
         size, at = specs[0].size, cursor.batches
         full = len(order) // size
-        while at < len(self._data):
+        while at < min(len(self._data), cursor.batches + (limit or sys.maxsize)):
             spec = specs[0 if at < full else 1]
-            slots = capacity(spec, self.most_in_a_row(spec))
+            slots = to.capacity(spec, self.most_in_a_row(spec))
             count = min(slots, full - at, limit or slots) or 1
             indices = order[at * size : (at + count) * size].reshape(count, spec.size)
             at += count
@@ -122,11 +130,12 @@ class IndexedExamples(Source):
 class IndexedBatches(Source):
     """Batches with `len` and indexing."""
 
-    def __init__(self, name: str, reader: Reader, data: Data, *, trains: bool) -> None:
-        super().__init__(name, reader, data if trains else None)
+    def __init__(self, name: str, reader: Reader, data: Data, *, trains: bool, is_share: bool | None) -> None:
+        super().__init__(name, reader, data if trains else None, is_share)
         self._data, self.endless = data, len(data) >= sys.maxsize
         self.in_memory = isinstance(data, list | tuple)
-        self._find_shares(lambda: self.first)
+        self._find_shares(self._differs)
+        self._compares &= not self.in_memory
         self.steps = None if self.endless or grain_epochs.is_filtered(data) else max(cluster.gather(len(data)))
         if self.in_memory and not cluster.several():  # so that shapes that alternate get small blocks from the start
             collections.deque(self._runs.noting(itertools.islice(self._items(Cursor()), 64)), maxlen=0)
@@ -137,6 +146,10 @@ class IndexedBatches(Source):
             if (item := self._data[i]) is not None and spec_of(batch := self.reader.batch(item)).size:
                 return batch
         raise self._empty()
+
+    def _differs(self) -> bool:
+        whole = (batch for batch, _ in self._batches(Cursor()))
+        return _shares.differ([np.array(len(self._data)), self.first]) or (self.in_memory and _shares.differ(whole))
 
     def _batches(self, cursor: Cursor) -> Iterator[tuple[PyTree, Json]]:
         # The state is the next index, which runs ahead of the cursor's count where batches are empty.

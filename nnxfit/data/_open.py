@@ -19,6 +19,7 @@ from nnxfit.data._examples import are_examples
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
 from nnxfit.data._reader import Reader
+from nnxfit.data._shares import Stated
 from nnxfit.data._source import Source
 from nnxfit.data._stream import Stream
 
@@ -30,6 +31,7 @@ def open_source(
 
     Only the training set has a seed, and is shuffled. With `whole`, no remainder is dropped.
     """
+    data, is_share = (data.data, data.is_share) if isinstance(data, Stated) else (data, None)
     if batch_size is not None:
         batch_size = checks.whole("batch_size", batch_size)
     if isinstance(data, str | bytes):
@@ -48,7 +50,9 @@ def open_source(
         batch_size = batch_size or DEFAULT_BATCH_SIZE
 
     if isinstance(data, Batches):
-        return IndexedExamples(name, reader, batcher_of(data).adapted(reader, seed, whole), trains=trains)
+        return IndexedExamples(
+            name, reader, batcher_of(data).adapted(reader, seed, whole), trains=trains, is_share=is_share
+        )
     arrays = is_whole_set(data) or (may_be_whole_set(data) and bool(batch_size or reader.prefers_whole_set(data)))
     if arrays or (batch_size and is_indexable(data)):
         try:
@@ -56,11 +60,11 @@ def open_source(
         except (NotConverted, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
         batches = batches.adapted(Reader() if arrays else reader, seed, whole)
-        return IndexedExamples(name, reader, batches, trains=trains)
+        return IndexedExamples(name, reader, batches, trains=trains, is_share=is_share)
     if is_indexable(data):
-        return IndexedBatches(name, reader, data, trains=trains)
+        return IndexedBatches(name, reader, data, trains=trains, is_share=is_share)
     if hasattr(data, "__iter__") or callable(data):
-        return Stream(name, reader, data, batch_size, trains=trains)
+        return Stream(name, reader, data, batch_size, trains=trains, is_share=is_share)
     raise TypeError(
         f"{name} must be arrays, an iterable of batches or a function that returns one, got {checks.brief(data)}."
     )

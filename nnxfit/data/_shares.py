@@ -1,47 +1,156 @@
-"""Keeping the processes of a job in step when each runs its own loader."""
+"""Whether the processes of a job hold the same data or a share each, and joining their batches."""
 
-import itertools
-from collections.abc import Iterator
+import functools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 from nnxfit._base import cluster
-from nnxfit._base.types import Json
-from nnxfit.data._blocks import Item
+from nnxfit._base.types import Data, Json, Leaf, PyTree
+from nnxfit.data._batches import Batcher
+from nnxfit.data._blocks import Block, Destination, Item
+from nnxfit.data._convert import is_global
 from nnxfit.data._fields import BatchSpec
+from nnxfit.data._lockstep import read_ahead
+from nnxfit.data._reader import Reader
 
-# Agreeing waits for the devices, so it is done for several batches at a time.
-_BATCHES_AGREED_AT_ONCE = 16
+_SAMPLED = 16  # examples from the start, and as many from all over the set
+_HOW_TO_STATE = "Say which it is: wrap it in nnxfit.data.same_everywhere(...) or nnxfit.data.own_share(...)."
 
 
-def agree(items: Iterator[Item], template: BatchSpec, state: Json, own_shares: bool, name: str) -> Iterator[Item]:
+@dataclass(frozen=True)
+class Stated:
+    data: Data
+    is_share: bool
+
+
+def own_share(data: Data) -> Data:
+    """Says that each process has its own part of the data, so that the processes' batches are joined.
+
+    Args:
+        data: any form of data. Wrap it last, after `Batches` or `split`.
+
+    Returns:
+        Data for `fit`, `evaluate`, `predict` or `Evaluate`. With one process it acts as `data` does.
+
+    Example:
+        fit(model, own_share(ds[jax.process_index() :: jax.process_count()]), batch_size=256)
+    """
+    return Stated(data, True)
+
+
+def same_everywhere(data: Data) -> Data:
+    """Says that every process has all of the data, in the same order, so that each takes its rows of each batch.
+
+    Random augmentation may differ between the processes. `data` and the result are as for `own_share`.
+
+    Example:
+        fit(model, same_everywhere(augmented_images), batch_size=256)
+    """
+    return Stated(data, False)
+
+
+def differ(batches: Iterable[PyTree]) -> bool:
+    """Whether any process has other batches than process 0."""
+    digests = cluster.together(lambda: _digest(leaf for batch in batches for leaf in jax.tree.leaves(batch)))
+    return len(set(digests)) > 1
+
+
+def examples_differ(examples: Batcher, reader: Reader, name: str) -> bool:
+    """For examples that are too slow to compare whole. A sample is trusted only where it cannot mislead."""
+    size = examples.size
+    rows = np.unique([*range(min(size, _SAMPLED)), *np.linspace(0, size - 1, _SAMPLED).astype(int)])
+
+    def look() -> Json:
+        # A field that changes when it is read again is augmented at random, and shows nothing.
+        one, again = (jax.tree.leaves(examples.take(rows)) for _ in range(2))
+        fields = [_digest([a]) if _digest([a]) == _digest([b]) else None for a, b in zip(one, again, strict=True)]
+        steady = [field for field, digest in zip(one, fields, strict=True) if digest is not None]
+        seen = [_digest(field[i] for field in steady) for i in range(len(rows))]
+        return size, fields, len(set(seen)), int(np.count_nonzero(np.diff(seen[:_SAMPLED])))
+
+    sizes, fields, distinct, changes = zip(*cluster.together(look), strict=True)
+    steady = [digests for digests in zip(*fields, strict=False) if None not in digests]
+    if len(set(sizes)) > 1 or any(len(set(digests)) > 1 for digests in steady):
+        return True
+    if len(steady) == len(fields[0]) and (len(rows) == size or 2 * distinct[0] > len(rows)):
+        return False
+    if not steady or min(changes) <= 2:
+        raise ValueError(
+            f"Cannot tell whether the processes hold the same {name} or a share each. Its inputs are random or all "
+            f"alike, and shares of a set that is sorted by class have the same labels. {_HOW_TO_STATE}"
+        )
+    if cluster.leads():
+        reader.warn_once(
+            f"The processes are taken to hold the same {name}, since a sample of its labels agrees. Its inputs are "
+            f"random or all alike, and cannot be compared. {_HOW_TO_STATE}"
+        )
+    return False
+
+
+def preloaded(blocks: Iterator[Block], usual: BatchSpec, to: Destination) -> Iterator[Block]:
+    """For blocks of which each process reads only its own rows."""
+
+    def prepare(block: Block) -> tuple[Block, Json]:
+        block = replace(block, read=functools.cache(block.read))
+        for rows in to.own_rows(block.spec):
+            to.check(jax.tree.unflatten(block.spec.treedef, [field[: block.count] for field in block.read(*rows)]))
+        return block, True
+
+    return (block for block, _ in read_ahead(blocks, prepare, max(usual.nbytes, 2**23)) if block)
+
+
+def agreed(
+    items: Iterator[Item], usual: BatchSpec, state: Json, to: Destination, name: str, *, compare: bool
+) -> Iterator[Item]:
     """Batches whose specs are the same on every process, until the last process runs out.
 
-    With `own_shares`, a global batch is all processes' batches joined, and a process that has run out
-    adds no rows. Otherwise all must see the same batches.
+    Where `usual` has shares, a global batch is all processes' batches joined, and a process that has run out
+    adds no rows. Otherwise all must see the same batches, which with `compare` is checked by their content.
     """
-    group: list[Item] = []
 
-    def pull() -> list[Json]:
-        taken = itertools.islice(items, _BATCHES_AGREED_AT_ONCE)
-        group[:] = (item._replace(leaves=[np.array(leaf) for leaf in item.leaves]) for item in taken)
-        return [(*item.spec.resized(0).shapes, (item.spec.size,)) for item in group]
+    def prepare(item: Item) -> tuple[Item, Json]:
+        if not is_global(item.leaves):
+            item = item._replace(leaves=[np.array(leaf) for leaf in item.leaves])  # a loader may reuse its buffers
+            to.check(jax.tree.unflatten(item.spec.treedef, [leaf[None] for leaf in item.leaves]))
+        elif usual.shares:
+            raise ValueError(f"{name} yields global arrays, which hold all processes' rows. Leave out own_share.")
+        return item, (item.spec.resized(0).shapes, item.spec.size, _digest(item.leaves) if compare else 0)
 
-    while any(offers := cluster.together(pull)):
-        for step, offered in enumerate(itertools.zip_longest(*offers)):
-            sizes = tuple(offer[-1][0] if offer else 0 for offer in offered)
-            shapes, *others = [tuple(map(tuple, offer[:-1])) for offer in offered if offer]
-            if any(other != shapes for other in others) or (not own_shares and len(set(sizes)) > 1):
-                raise ValueError(
-                    f"The processes' batches of {name} do not fit together: they have {sizes} rows, of shapes "
-                    f"{[shapes, *others]}. Pad examples to one shape, and give all processes either the same "
-                    "batches or shares that differ from the first batch on."
-                )
-            if step < len(group):
-                leaves, spec, state = group[step]
-            else:
-                spec = template._replace(shapes=shapes, size=0)
-                leaves = [np.zeros(s, d) for s, d in zip(shapes, spec.dtypes, strict=True)]
-            if own_shares and not all(spec.batched):
-                raise ValueError(f"With a share for each process, every field of {name} needs a batch axis.")
-            yield Item(leaves, spec.resized(sum(sizes), sizes) if own_shares else spec, state)
+    for item, offers in read_ahead(items, prepare, usual.nbytes):
+        sizes, made = tuple(offer[1] if offer else 0 for offer in offers), list(filter(None, offers))
+        shapes, *others = [tuple(map(tuple, offer[0])) for offer in made]
+        if any(other != shapes for other in others):
+            raise _known(
+                f"The processes' batches of {name} do not fit together: they have {sizes} rows, of shapes "
+                f"{[shapes, *others]}. Pad examples to one shape."
+            )
+        if not usual.shares and (len(set(sizes)) > 1 or len({offer[2] for offer in made}) > 1):
+            raise _known(
+                f"The processes were taken to hold the same {name}, and now their batches differ. They have {sizes} "
+                f"rows. {_HOW_TO_STATE}"
+            )
+        if item is None:
+            empty = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, usual.dtypes, strict=True)]
+            item = Item(empty, usual._replace(shapes=shapes, size=0, shares=()), state)
+        if usual.shares and not all(item.spec.batched):
+            raise _known(f"With a share for each process, every field of {name} needs a batch axis.")
+        state = item.state
+        yield item._replace(spec=item.spec.resized(sum(sizes), sizes)) if usual.shares else item
+
+
+def _known(message: str) -> ValueError:
+    cluster.mark_as_known(error := ValueError(message))
+    return error
+
+
+def _digest(arrays: Iterable[Leaf]) -> int:
+    """A global array is the same for all processes, and is left out."""
+    crc = 0
+    for array in arrays:
+        if not is_global([array]):
+            crc = zlib.crc32(np.asarray(array).ravel().view(np.uint8).data, crc)
+    return crc

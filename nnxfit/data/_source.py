@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
-from nnxfit.data._blocks import Block, Capacity, Item
+from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._convert import labels_on_host, wraps_around
 from nnxfit.data._epochs import EpochHooks
 from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
@@ -39,6 +38,7 @@ class Source:
 
     Args:
         hooked: the loader to tell about epochs, or None. Only the training set has one.
+        is_share: what the user has said of several processes' data, if anything.
     """
 
     steps: int | None = None  # batches in an epoch, where known
@@ -52,7 +52,9 @@ class Source:
     replays = False  # whether reaching a cursor means reading the epoch up to it
     shares = 1  # the number of processes, where each has data of its own
 
-    def __init__(self, name: str, reader: Reader, hooked: Data) -> None:
+    def __init__(self, name: str, reader: Reader, hooked: Data, is_share: bool | None) -> None:
+        self._is_share = is_share
+        self._compares = is_share is None  # whether the processes go on checking that they have the same batches
         self.name, self.reader, self.hooks = name, reader, EpochHooks(hooked)
         self._sizes: set[int] = set()
         self._runs = _blocks.Runs()
@@ -79,10 +81,10 @@ class Source:
         regular = {"batch size": self.specs[0].size} if len(self._sizes) <= 2 else {}
         return regular | {"batches in an epoch": self.steps}
 
-    def blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None = None) -> Iterator[Block]:
+    def blocks(self, cursor: Cursor, to: Destination, limit: int | None = None) -> Iterator[Block]:
         """The rest of the cursor's epoch. A loader is asked for `limit` batches at most."""
         self.hooks.begin(cursor.epoch)
-        return self._blocks(cursor, capacity, limit)
+        return self._blocks(cursor, to, limit)
 
     def most_in_a_row(self, spec: BatchSpec) -> int:
         """How many batches of this shape a block should have room for."""
@@ -103,13 +105,16 @@ class Source:
         """Converted batches, each with the loader's state after it."""
         raise NotImplementedError
 
-    def _blocks(self, cursor: Cursor, capacity: Capacity, limit: int | None) -> Iterator[Block]:
-        items = itertools.islice(self._items(cursor), limit)
+    def _blocks(self, cursor: Cursor, to: Destination, limit: int | None) -> Iterator[Block]:
+        items: Iterator[Item] = itertools.islice(self._items(cursor), limit)
         if cluster.several():
-            items = _shares.agree(items, spec_of(self.first), cursor.state, self.shares > 1, self.name)  # type: ignore[assignment]
+            compare = self._compares and self.shares == 1
+            items = _shares.agreed(items, self.specs[0], cursor.state, to, self.name, compare=compare)
         # All processes must cut the same blocks, so with several no clock has a say.
         patience = math.inf if cluster.several() else _FILL_SECONDS
-        return _blocks.pack(self._runs.noting(items), lambda spec: capacity(spec, self.most_in_a_row(spec)), patience)
+        return _blocks.pack(
+            self._runs.noting(items), lambda spec: to.capacity(spec, self.most_in_a_row(spec)), patience
+        )
 
     def _items(self, cursor: Cursor) -> Iterator[Item]:
         specs: dict[Hashable, BatchSpec] = {}
@@ -140,11 +145,11 @@ class Source:
                     "jax_enable_x64."
                 )
 
-    def _find_shares(self, sample: Callable[[], PyTree]) -> None:
-        """Tells whether the processes hold the same data, to be split, or a share each."""
+    def _find_shares(self, differ: Callable[[], bool]) -> None:
+        """Settles whether the processes hold the same data, to be split, or a share each."""
         if cluster.several():
-            digests = cluster.together(lambda: [zlib.crc32(x.tobytes()) for x in jax.tree.leaves(sample())])
-            self.shares = 1 if all(each == digests[0] for each in digests) else len(digests)
+            cluster.require_equal({f"whether {self.name} is a share": self._is_share})
+            self.shares = jax.process_count() if (differ() if self._is_share is None else self._is_share) else 1
 
     def _local_size(self, batch_size: int) -> int:
         if batch_size < self.shares:

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.types import Data, Json, PyTree, RawItem
+from nnxfit.data import _shares
 from nnxfit.data._convert import on_host
 from nnxfit.data._fields import spec_of, stack
 from nnxfit.data._loaders import loader_for
@@ -28,8 +29,10 @@ class Stream(Source):
     the epoch, which is then read again up to the cursor.
     """
 
-    def __init__(self, name: str, reader: Reader, data: Data, batch_size: int | None, *, trains: bool) -> None:
-        super().__init__(name, reader, data if trains else None)
+    def __init__(
+        self, name: str, reader: Reader, data: Data, batch_size: int | None, *, trains: bool, is_share: bool | None
+    ) -> None:
+        super().__init__(name, reader, data if trains else None, is_share)
         self._loader = loader_for(data, trains=trains)
         self._convert = reader.example if batch_size else reader.placed
         # An iterator class of the user's may start over in __iter__. Python's own never do.
@@ -41,7 +44,7 @@ class Stream(Source):
         self._iterator: Data = self._loader.open(1)
         self.replays = not hasattr(self._iterator, "get_state")
         self._held: list[PyTree] = []
-        self._find_shares(lambda: on_host(self._hold(1)[0]))
+        self._find_shares(lambda: _shares.differ(self._hold(1)))
         self._rows = batch_size and self._local_size(batch_size)
         self.steps = max(cluster.gather(_length(data, self._rows))) or None
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engine.worker import DATA, SHARES, TEST, train
-from helpers import ROOT, assert_same, environment, in_batches, weights
+from helpers import ROOT, assert_same, environment, in_batches, linear, weights
 
 import nnxfit
 
-pytestmark = pytest.mark.filterwarnings("ignore:The run's JAX version")
+pytestmark = [pytest.mark.filterwarnings("ignore:The run's JAX version"), pytest.mark.xdist_group("processes")]
 
 
 def launch(scenario, folder=Path()):
@@ -41,13 +41,17 @@ def assert_like(found, expected):
     assert_same(found["weights"], weights(expected.model), 1e-4)
 
 
-def test_two_processes_do_what_one_does():
-    folder = Path("two")
-    folder.mkdir()
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """What each process has found, what each has printed, and their folder."""
+    folder = tmp_path_factory.mktemp("two")
     codes, outputs = launch("everything", folder)
     assert codes == [0, 0], outputs[0][-3000:] + outputs[1][-3000:]
-    first, second = (pickle.loads((folder / f"found{me}").read_bytes()) for me in range(2))
+    return [pickle.loads((folder / f"found{me}").read_bytes()) for me in range(2)], outputs, folder
 
+
+def test_two_processes_do_what_one_does(job):
+    (first, second), outputs, folder = job
     arrays, stream = train("arrays"), train("stream", in_batches(DATA))
     joined = [
         tuple(np.concatenate(fields) for fields in zip(*(s[i] for s in SHARES if i < len(s)), strict=True))
@@ -65,11 +69,46 @@ def test_two_processes_do_what_one_does():
         assert "ZeroDivisionError" in found["crash"]
         assert found["after crash"]["history"] == found["shares"]["history"]
         assert_same(found["after crash"]["weights"], found["shares"]["weights"])
-        assert found["examples"]["reads"] <= 3 * 26 + 48  # its half of each epoch, and a first look
+        assert found["examples"]["reads"] <= 3 * 26 + 96  # its half of each epoch, and a first look
         assert found["equal shares"] == 5
     assert first["timed"] == second["timed"] and first["arrays"]["folder"] == second["arrays"]["folder"]
     assert "Finished" in outputs[0] and "epoch" not in outputs[1]
     assert len(list(folder.glob("logs/arrays*/events*"))) == 1
+
+
+def test_global_arrays_train_as_their_rows_do(job):
+    assert_like(job[0][0]["global batches"], train("global", in_batches(DATA)[:3]))
+
+
+def test_every_example_is_used_once_or_the_data_is_refused(job):
+    for found in job[0]:
+        rows = found["rows"]
+        for name in ("sorted shares", "the same", "stated shares", "stated same"):
+            assert rows[name] == [1] * 96, name
+        assert rows["arrays"] == [2] * 47 + [1, 1] + [0] * 47
+        assert rows["list"] == [16] + [0] * 7 + [1] * 88
+        assert "Cannot tell whether" in rows["augmented"] and "own_share" in rows["augmented"]
+        assert "now their batches differ" in rows["stream"]
+
+
+def test_one_bad_example_stops_both_with_a_point_that_resumes_bit_for_bit(job):
+    assert 12 <= job[0][0]["bad"]["stopped at"] < 18
+    assert sorted(found["bad"]["error"].partition(":")[0] for found in job[0]) == ["OSError", "PeerError"]
+    for found in job[0]:
+        bad = found["bad"]
+        assert "this image is corrupt" in bad["error"] and "7" in bad["label"]
+        assert bad["resumed"]["history"] == bad["unbroken"]["history"]
+        assert_same(bad["resumed"]["weights"], bad["unbroken"]["weights"])
+        assert found["NaN"].startswith("Diverged")
+    assert list(job[2].glob("checkpoints/label*/resume-00000001"))
+
+
+def test_each_process_writes_and_reads_only_its_shards_and_one_device_loads_them(job):
+    for found, own in zip(job[0], ([0, 1], [2, 3]), strict=True):
+        assert found["files"]["written"] == [(0, i) for i in own]
+        assert found["files"]["read"] == [f"kernel/0.{i}" for i in own]
+        assert "kernel/0.3 has changed" in found["files"]["damage"]
+    assert_same(nnxfit.load_ckpt(linear(64, 256, seed=1), job[2] / "sharded"), linear(64, 256))
 
 
 def test_sigterm_to_one_stops_both_at_one_step_and_one_process_resumes():

@@ -2,16 +2,22 @@
 
 import os
 import pickle
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
-from helpers import Net, blobs, in_batches, join_two_processes, quiet_fit, weights
+from helpers import Net, blobs, in_batches, join_two_processes, linear, quiet_fit, weights
+from jax.experimental import multihost_utils
 
 import nnxfit
 from nnxfit import Callback, Period
+from nnxfit._checkpoint import storage
+from nnxfit._checkpoint.format import SavedCheckpoint
+from nnxfit.data import own_share, same_everywhere
 
 DATA, TEST = blobs(51), blobs(37, seed=1)
 # Process 0 has batches of 8, 8, 8, 8 and 3 examples, and process 1 has 8 and 8.
@@ -59,6 +65,84 @@ class Counted:
         return DATA[0][i], DATA[1][i]
 
 
+class Sorted:
+    """Examples that are sorted by class, as a folder of images is. Each input is the example's number."""
+
+    def __init__(self, rows, *, augmented=False, broken=None):
+        self.rows, self.augmented, self.broken = rows, augmented, broken
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, i):
+        if self.rows[i] == self.broken:
+            raise OSError("this image is corrupt")
+        return np.full(6, self.rows[i] / 96 + self.augmented * np.random.rand() / 1e4, "f4"), self.rows[i] // 32
+
+
+def rows_seen(data, **arguments):
+    """How often each of 96 examples is in a batch."""
+
+    def count(model, batch):
+        return {"seen": nnxfit.metrics.summed(lambda total: total, jax.nn.one_hot((batch[0][:, 0] * 96).round(), 96).sum(0))}
+
+    try:
+        return nnxfit.evaluate(Net(), data, count, **arguments)["seen"].tolist()
+    except ValueError as error:
+        return str(error)
+
+
+def same_or_shares(me):
+    share, whole = range(me, 96, 2), range(96)
+    late = np.r_[0:47, 47 + me]  # all but the last are the same
+    blank_at_first = in_batches(tuple(map(np.array, zip(*Sorted(np.r_[[0] * 8, share[4:]]), strict=True))), 8)
+    cases = {
+        "sorted shares": Sorted(share),
+        "the same": Sorted(whole),
+        "augmented": Sorted(share, augmented=True),
+        "stated shares": own_share(Sorted(share, augmented=True)),
+        "stated same": same_everywhere(Sorted(whole, augmented=True)),
+        "arrays": tuple(map(np.array, zip(*Sorted(late), strict=True))),
+    }
+    found = {name: rows_seen(data, batch_size=16) for name, data in cases.items()}
+    return found | {"list": rows_seen(blank_at_first), "stream": rows_seen(lambda: iter(blank_at_first))}
+
+
+def bad_examples(me):
+    """An example that only one process cannot read, and a label that only one sees."""
+    data, found = Sorted(range(96)), {}
+    spoil = Callback(lambda run: setattr(data, "broken", 41), every=2)
+    found["error"] = error_of(lambda: train("bad", data, batch_size=16, callbacks=[spoil]))
+    found["stopped at"] = nnxfit.load_run("checkpoints").step if me == 0 else None
+    data.broken = None
+    found["resumed"], found["unbroken"] = (summary(train(name, data, batch_size=16)) for name in ("bad", "good"))
+    batches = [(x, np.where(me and i == 1, 7, y)) for i, (x, y) in enumerate(SHARES[me])]
+    return found | {"label": error_of(lambda: train("label", lambda: iter(batches)))}
+
+
+def sharded_files(me):
+    """The chunks that this process writes and reads."""
+    model, opened = nnxfit.fsdp(linear(64, 256), min_size=1), set()
+    write, check = storage.write_arrays, SavedCheckpoint._check
+    written = []
+    storage.write_arrays = lambda folder, arrays: written.extend(arrays["kernel",][1]) or write(folder, arrays)
+    SavedCheckpoint._check = lambda self, name, file: opened.add(name) or check(self, name, file)
+    nnxfit.save_ckpt(model, "sharded")
+    nnxfit.load_ckpt(model, "sharded")
+    storage.write_arrays, SavedCheckpoint._check = write, check
+    multihost_utils.sync_global_devices("read")
+    if me == 0:
+        shutil.copytree("sharded", "damaged")
+        Path("damaged/kernel/0.3").write_bytes(bytes(64 * 64 * 4))
+    multihost_utils.sync_global_devices("damaged")
+    damage = error_of(lambda: nnxfit.load_ckpt(model, "damaged"))
+    return {
+        "written": written,
+        "read": sorted(name for name in opened if name.startswith("kernel/0")),
+        "damage": damage,
+    }
+
+
 def everything(me):
     found = {"arrays": summary(train("arrays", fit=nnxfit.fit))}
     found["same stream"] = summary(train("same", lambda: iter(in_batches(DATA))))
@@ -78,7 +162,24 @@ def everything(me):
     failing = Callback(lambda run: 1 / (me - 1 or run.step - 7), every=Period(steps=1))
     found["crash"] = error_of(lambda: train("crashed", SHARES[me], test_ds=test_share, callbacks=[failing]))
     found["after crash"] = summary(train("crashed", SHARES[me], test_ds=test_share))
-    return found
+    found["NaN"] = error_of(
+        lambda: train("nan", model=nnxfit.fsdp(Net(), min_size=1), callbacks=[Callback(ruin, every=1)])
+    )
+    found["global batches"] = global_batches(me)
+    return found | {"rows": same_or_shares(me), "bad": bad_examples(me), "files": sharded_files(me)}
+
+
+def ruin(run):
+    run.model.head.kernel[...] *= np.where(np.arange(8) == 7, np.nan, 1).astype("f4")[:, None]
+
+
+def global_batches(me):
+    split = jax.NamedSharding(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data"))
+    batches = [
+        tuple(jax.make_array_from_process_local_data(split, field[8 * me : 8 * me + 8]) for field in batch)
+        for batch in in_batches(DATA)[:3]
+    ]
+    return summary(train("global", batches))
 
 
 def main(port, me, scenario):
