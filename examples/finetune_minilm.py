@@ -17,18 +17,19 @@ SUBJECTS = ["computers", "food", "law", "politics", "science", "startrek"]
 flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 flags.add_argument("--data", type=Path, default="/usr/share/games/fortunes", help="from Debian's package fortunes")
 flags.add_argument("--subset", type=int, default=200, help="the most texts of one subject")
-flags.add_argument("--length", type=int, default=64, help="the most tokens of one text")
-flags.add_argument("--epochs", type=int, default=3)
+flags.add_argument("--length", type=int, default=48, help="the most tokens of one text")
+flags.add_argument("--epochs", type=int, default=2)
 args = flags.parse_args()
 
 tokenizer = Tokenizer.from_pretrained(NAME)
-tokenizer.no_padding()
-tokenizer.enable_truncation(args.length)
+tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # tokenizers 1.0 needs this step
 examples = []
 for label, subject in enumerate(SUBJECTS):
     texts = (args.data / subject).read_text(encoding="utf-8").split("\n%\n")[:-1]
-    for each in tokenizer.encode_batch(np.random.default_rng(0).permutation(texts)[: args.subset].tolist()):
-        examples.append({"input_ids": each.ids, "attention_mask": each.attention_mask, "label": label})
+    for text in np.random.default_rng(0).permutation(texts)[: args.subset].tolist():
+        encoded = tokenizer.encode(text)  # this tokenizer pads to 128, which is undone here
+        length = min(sum(encoded.attention_mask), args.length)
+        examples.append({"input_ids": list(encoded.ids)[:length], "attention_mask": [1] * length, "label": label})
 
 train, test = split(examples, 0.2, seed=0, stratify=True)
 batches = Batches(train, 16, pad=True)
