@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engine.worker import DATA, SHARES, TEST, train
-from helpers import ROOT, assert_same, environment, in_batches, linear, weights
+from s3_server import free_ports
+from helpers import ROOT, assert_same, environment, in_batches, linear, python, weights
 
 import nnxfit
 
@@ -19,9 +19,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore:The run's JAX version"), pytest
 
 
 def launch(scenario, folder=Path()):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     with contextlib.ExitStack() as stack:
         workers = []
         for me in range(2):
@@ -121,15 +119,19 @@ def test_sigterm_to_one_stops_both_at_one_step_and_one_process_resumes():
     assert_like({"history": resumed.history, "weights": weights(resumed.model)}, unbroken)
 
 
-def test_a_second_job_with_the_same_compilation_cache_does_not_hang(monkeypatch):
+@pytest.mark.slow
+def test_a_second_job_with_the_same_compilation_cache_and_no_coordinator_does_not_hang(monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path("cache").resolve()))
     for folder in map(Path, ("first", "second")):
         folder.mkdir()
         codes, outputs = launch("SIGTERM", folder)
         assert codes == [143, 143] and "compilation cache" in outputs[0]
+        assert list(folder.glob("checkpoints/*/resume-*/nnxfit.json"))
+        monkeypatch.setenv("WITHOUT_THE_COORDINATOR", "1")
     assert not list(Path("cache").glob("*nnxfit_steps*"))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_fails_the_other_and_the_run_resumes():
     codes, _ = launch("SIGKILL")
     assert codes[1] == -signal.SIGKILL and codes[0] != 0
@@ -137,3 +139,28 @@ def test_a_killed_worker_fails_the_other_and_the_run_resumes():
     resumed = train("broken")
     assert resumed.ckpt_dir == folder
     assert_like({"history": resumed.history, "weights": weights(resumed.model)}, train("unbroken"))
+
+
+PREEMPTED = """
+import os, signal, sys, time
+import jax
+address = f"127.0.0.1:{sys.argv[1]}"
+jax.distributed.initialize(address, 1, 0, coordinator_bind_address=address, cluster_detection_method="deactivate")
+from helpers import bare_fit, blobs, cross_entropy, linear
+from jax.experimental.multihost_utils import reached_preemption_sync_point
+
+def loss(logits, labels):
+    os.kill(os.getpid(), signal.SIGTERM)
+    return cross_entropy(logits, labels)
+
+try:
+    bare_fit(linear(), blobs(), loss_fn=loss, num_epochs=10**6)
+except SystemExit as exit:
+    print(exit.code, any(time.sleep(0.1) or reached_preemption_sync_point(i) for i in range(200)))
+os.kill(os.getpid(), signal.SIGTERM)
+print("still alive")
+"""
+
+
+def test_sigterm_during_tracing_is_heard_by_fit_and_by_jax_whose_handler_stays():
+    assert python("-c", PREEMPTED, *free_ports(1)).splitlines() == ["143 True", "still alive"]

@@ -231,6 +231,15 @@ def test_a_loader_whose_batch_sizes_vary_resumes():
     assert train(data=lambda: reversed(batches), batch_size=None).step == 12
 
 
+def test_another_device_kind_or_determinism_flag_gives_a_warning(monkeypatch):
+    train(num_epochs=1)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=ignored --xla_gpu_deterministic_ops=true")
+    monkeypatch.setattr(type(jax.devices()[0]), "device_kind", "another")
+    expected = "device kind was cpu and is another, and its determinism in XLA_FLAGS was not set and is --xla_gpu_det"
+    with pytest.warns(UserWarning, match=expected):
+        train(num_epochs=2)
+
+
 def test_a_lower_budget_ends_the_run_where_it_is():
     with pytest.raises(SystemExit):
         train(send(signal.SIGTERM, 13))
