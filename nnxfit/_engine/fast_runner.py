@@ -23,7 +23,6 @@ from nnxfit.data._fields import BatchSpec
 _WORK_PER_CALL = {"cpu": 5e10, "accelerator": 2e12}
 _MAX_STEPS_PER_CALL = 256
 _BLOCK_BYTES = 8 * 2**20
-_SMALL_BLOCK_BYTES = 2**16  # a block is not shrunk below this, which would save nothing and need a program of its own
 _MAX_BLOCK_BYTES = 2**30
 _MANY_SHAPES = 12
 
@@ -85,8 +84,7 @@ class FastRunner(Runner):
                     stacklevel=1,
                 )
         # A power of two, so that data sets of about one size share a program. A loop needs two slots to stay a loop.
-        wanted = max(most_in_a_row, _SMALL_BLOCK_BYTES // max(spec.nbytes, 1), 2)
-        slots = min(self._most_slots[spec], 1 << (wanted - 1).bit_length())
+        slots = min(self._most_slots[spec], max(1 << (most_in_a_row - 1).bit_length(), 2))
         if self._slots.get(spec) != slots:
             self._slots[spec] = slots
             self._programs.pop(spec, None)

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from nnxfit._base import devices, modes
-from nnxfit._base.graph import Arrays, Graph, is_key, require_concrete, without_sown
+from nnxfit._base.graph import Arrays, Graph, is_key, replaced, require_concrete, without_sown
 from nnxfit._base.types import Optimizers
 from nnxfit._engine.layout import Layout
 
@@ -53,17 +53,18 @@ class TrainState:
             if i in self._variables:
                 self._variables[i].set_raw_value(array)
 
-    def hand_over(self) -> None:
+    def hand_over(self) -> Arrays:
         """Brings all of the user's objects up to date, in a form that their code can mix with its own arrays."""
-        self.graph.write((self.model, self.optimizer), self._layout.for_user(self.arrays))
+        self.graph.write((self.model, self.optimizer), given := self._layout.for_user(self.arrays))
         self._private.clear()  # their code may also make other arrays that share these buffers
+        return list(given)
 
     def lend(self, use: Callable[[], object]) -> None:
         """Calls `use` with the user's objects up to date, and then goes on from whatever it has made of them.
 
         The model is in eval mode meanwhile, so that calling it disturbs neither statistics nor random streams.
         """
-        self.hand_over()
+        given = self.hand_over()
         restore_mode = modes.set_eval_mode_for_now(self.model)
         try:
             use()
@@ -71,7 +72,11 @@ class TrainState:
             restore_mode()
             as_given = Graph((self.model, self.optimizer))
             if as_given.structure == self._structure_as_given and len(as_given.arrays) == len(self.arrays):
-                self.arrays = devices.place(as_given.arrays, self._layout.shardings(as_given, trains=True))
+                # The others stay the very same objects, which is how a save knows that they are frozen.
+                new = {i: array for i, array in enumerate(as_given.arrays) if array is not given[i]}
+                shardings = self._layout.shardings(as_given, trains=True) if new else []
+                placed = devices.place(list(new.values()), [shardings[i] for i in new])
+                self.arrays = replaced(self.arrays, dict(zip(new, placed, strict=True)))
             else:
                 graph, self.arrays = self._read()
                 self.graph = self.graph if graph.structure == self.graph.structure else graph

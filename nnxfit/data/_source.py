@@ -23,6 +23,7 @@ from nnxfit.data._reader import Reader
 
 # A slow loader gets short blocks, so that the device starts early and the loop stays responsive.
 _FILL_SECONDS = 0.05
+_SMALL_BLOCK_BYTES = 2**16  # fitting such a block to a small set would save nothing, and need a program of its own
 
 
 class Cursor(NamedTuple):
@@ -88,7 +89,8 @@ class Source:
 
     def most_in_a_row(self, spec: BatchSpec) -> int:
         """How many batches of this shape a block should have room for."""
-        return min(self._runs.expected(spec, spec == self.specs[0]), self.steps or sys.maxsize)
+        in_an_epoch = max(self.steps or sys.maxsize, _SMALL_BLOCK_BYTES // max(spec.nbytes, 1))
+        return min(self._runs.expected(spec, spec == self.specs[0]), in_an_epoch)
 
     def read_through(self) -> Iterator[PyTree]:
         """This process's batches of epoch 1, with their labels on the host."""

@@ -28,6 +28,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import nnxfit
 from nnxfit import Best, Callback, fsdp, gradient_step, load_ckpt, metrics, optim
+from nnxfit._checkpoint import writer
 from nnxfit._engine import cache
 
 DATA, TEST = blobs(51), blobs(37, seed=1)  # the last batches have 3 and 5 rows
@@ -152,6 +153,19 @@ def test_a_sharded_load_puts_a_part_on_each_device():
     whole = [a for a in jax.live_arrays() if a.shape == (512, 512) and a.sharding.is_fully_replicated]
     assert not [a for a in whole if np.array_equal(a, model.head.kernel[...])] and share_on_first_device(model) < 0.26
     assert_same(model, make())
+
+
+@pytest.mark.parametrize("layout", [fsdp, lambda model: model], ids=["fsdp", "replicated"])
+def test_a_frozen_array_is_a_chunk_for_each_shard_and_is_hashed_once(layout, monkeypatch):
+    hashed, sha256 = [], writer.hashlib.sha256
+    monkeypatch.setattr(writer.hashlib, "sha256", lambda data=b"": hashed.append(len(data)) or sha256(data))
+    model = layout(Net(width=2048))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.All(nnx.Param, nnx.PathContains("bias")))
+    callbacks = [nnxfit.Callback(lambda run: None, every=1), nnxfit.Checkpoint(every=1)]
+    run = quiet_fit(model, blobs(16), None, optimizer, num_epochs=3, callbacks=callbacks)
+    chunks = 4 if layout is fsdp else 1
+    assert len(list(run.best.path.glob("hidden.kernel/0.*"))) == hashed.count(6 * 2048 * 4 // chunks) == chunks
+    assert_same(load_ckpt(Net(width=2048, seed=1), run.best.path), model)
 
 
 def test_a_data_parallel_step_only_sums_gradients_statistics_and_metrics():

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engine.worker import DATA, SHARES, TEST, train
-from s3_server import free_ports
 from helpers import ROOT, assert_same, environment, in_batches, linear, python, weights
+from s3_server import free_ports
 
 import nnxfit
 

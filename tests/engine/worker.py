@@ -85,7 +85,9 @@ def rows_seen(data, **arguments):
     """How often each of 96 examples is in a batch."""
 
     def count(model, batch):
-        return {"seen": nnxfit.metrics.summed(lambda total: total, jax.nn.one_hot((batch[0][:, 0] * 96).round(), 96).sum(0))}
+        return {
+            "seen": nnxfit.metrics.summed(lambda total: total, jax.nn.one_hot((batch[0][:, 0] * 96).round(), 96).sum(0))
+        }
 
     try:
         return nnxfit.evaluate(Net(), data, count, **arguments)["seen"].tolist()

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import grain
+import jax
 import numpy as np
 import optax
 import pytest
