@@ -1,13 +1,13 @@
 """Moving arrays between the host, devices and meshes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnxfit._base.graph import is_key
-from nnxfit._base.types import Leaf
+from nnxfit._base.types import Leaf, PyTree
 
 
 def ambient_mesh() -> Mesh | None:
@@ -28,6 +28,14 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
 def unsplit(array: jax.Array) -> jax.Array:
     """Inside a step, the array with a type that any operation takes: whole along the mesh's Explicit axes."""
     return jax.sharding.reshard(array, PartitionSpec()) if any(jax.typeof(array).sharding.spec) else array
+
+
+def sharded_like(like: PyTree, fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """`fn(*arguments)` with the shardings of `like`. Inside `fn`, the rules of explicit sharding do not apply."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return fn(*arguments)
+    specs = jax.tree.map(lambda array: jax.typeof(array).sharding.spec, like)
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=specs)(*arguments)
 
 
 def host_memory_of(array: Leaf) -> str | None:

@@ -92,7 +92,8 @@ def _cause(errors: list[Exception], size: int, parts: int) -> Exception:
         return errors[0]
     errors[2].add_note(
         f"The batch has {size} rows, which {parts} devices do not divide. For such a batch, name axes by a "
-        "PartitionSpec alone, with no mesh. Or leave it out, with Batches(..., drop_remainder=True)."
+        "PartitionSpec alone, with no mesh, and make any sharded teacher an attribute of the model. Or leave the "
+        "batch out, with Batches(..., drop_remainder=True)."
     )
     return errors[2]
 

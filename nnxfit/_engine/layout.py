@@ -46,7 +46,8 @@ class Layout:
         self.batch_axes = batch_axes(mesh, batch_axis, arrays) if mesh else ()
         self.parts = math.prod(mesh.shape[axis] for axis in self.batch_axes) if mesh else 1
         self.everywhere = self._split()
-        self.on_cpu = next(iter(self.everywhere.device_set)).platform == "cpu"
+        used: set[jax.Device] = self.everywhere.device_set
+        self.on_cpu = next(iter(used)).platform == "cpu"
 
     def describe(self) -> str:
         used: set[jax.Device] = self.everywhere.device_set
@@ -286,5 +287,5 @@ def _are_alike(one: Mesh, other: Mesh) -> bool:
     return one.axis_names == other.axis_names and np.array_equal(one.devices, other.devices)
 
 
-def _has_axes(mesh: Mesh, spec: Sequence[str | None]) -> bool:
+def _has_axes(mesh: Mesh, spec: PartitionSpec | tuple[()]) -> bool:
     return set(jax.tree.leaves(tuple(spec))) <= set(mesh.axis_names)

@@ -50,7 +50,8 @@ def is_on_device(value: object) -> bool:
     """Whether `value` is a JAX array that NumPy cannot read in place, as it reads those of a lone CPU device."""
     if not isinstance(value, jax.Array):
         return False
-    return jax.device_count() > 1 or any(device.platform != "cpu" for device in value.sharding.device_set)
+    used: set[jax.Device] = value.devices()
+    return jax.device_count() > 1 or any(device.platform != "cpu" for device in used)
 
 
 def is_global(leaves: Iterable[Leaf]) -> bool:
@@ -118,8 +119,8 @@ def stack_rows(rows: RawItem) -> np.ndarray | None:
     shapes = dict.fromkeys("a missing value" if row is None else str(getattr(row, "shape", "?")) for row in converted)
     if len(shapes) > 1:
         raise NotConverted(
-            f"The rows of a field must have one shape, got {some(shapes)}. Pad or resize them, and give all images "
-            'one mode, as with image.convert("RGB").'
+            f"The rows of a field must have one shape, got {some(shapes)}. Pad them with Batches(data, batch_size, "
+            'pad=True) or resize them, and give all images one mode, as with image.convert("RGB").'
         )
     return np.stack(converted)
 

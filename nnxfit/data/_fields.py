@@ -114,8 +114,8 @@ def stack(examples: list[PyTree]) -> PyTree:
         shapes = dict.fromkeys(str([leaf.shape for leaf in jax.tree.leaves(example)]) for example in examples)
         raise ValueError(
             f"Cannot stack the examples into a batch: their fields have the shapes {some(shapes, 2, ' and ')}. With "
-            "batch_size=, items are single examples of one shape. Pad or resize them and give all images one mode, "
-            "or leave batch_size out if they are batches already."
+            "batch_size=, items are single examples of one shape. Pad them with Batches(data, batch_size, pad=True) or "
+            "resize them, and give all images one mode. Or leave batch_size out if they are batches already."
         ) from error
 
 

@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from nnxfit._base import checks
+from nnxfit._base.devices import sharded_like
 from nnxfit._base.graph import name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._base.types import PyTree
@@ -57,7 +58,8 @@ def constrain(project: Projection, only: nnx.filterlib.Filter = nnx.Param) -> op
         def redirect(keys: jax.tree_util.KeyPath, step: jax.Array, param: jax.Array) -> jax.Array:
             if (name := name_of(path_of(keys))) not in state.projected:
                 return step
-            target = projected[name] = jnp.asarray(project((param + step).astype(param.dtype)), param.dtype)
+            moved = (param + step).astype(param.dtype)
+            target = projected[name] = jnp.asarray(sharded_like(moved, project, moved), param.dtype)
             if target.shape != param.shape:
                 raise ValueError(f"A constraint must keep the shape of {name}, {param.shape}, got {target.shape}.")
             return (target - param).astype(step.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from nnxfit._base import checks
+from nnxfit._base.devices import sharded_like
 from nnxfit._base.types import PyTree
 from nnxfit.optim._average import debiased_gain
 
@@ -57,9 +58,9 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
         **_: object,
     ) -> tuple[PyTree, PreconditionState]:
         def consume(estimate: PyTree) -> PyTree:
-            return preconditioner.consume(fisher_sample(), estimate)
+            return sharded_like(estimate, preconditioner.consume, fisher_sample(), estimate)
 
-        updates = preconditioner.transform(updates, state.estimate)
+        updates = sharded_like(updates, preconditioner.transform, updates, state.estimate)
         if sample_every == 1:
             estimate = consume(state.estimate)
         else:

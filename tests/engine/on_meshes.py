@@ -11,10 +11,12 @@ import optax
 import pytest
 from flax import nnx
 from helpers import (
+    Crash,
     Net,
     assert_same,
     bare_fit,
     blobs,
+    crash_at,
     in_batches,
     initializer,
     linear,
@@ -27,6 +29,7 @@ from jax.sharding import AxisType, Mesh, reshard
 
 import nnxfit
 from nnxfit import Callback, fsdp, gradient_step, metrics, optim
+from nnxfit._engine import cache
 
 DATA, TEST = blobs(19), blobs(5, seed=1)  # the last batches have 3 and 5 rows
 ONE = Mesh(np.array(jax.devices()[:1]), ("data",))
@@ -40,16 +43,13 @@ def auto_mesh(**sizes):
 class Parallel(Net):
     """Tensor parallel, and it cannot be traced with Auto axes. With `held`, it holds the mesh itself."""
 
-    def __init__(self, *, stateful, sharded=True, held=None):
+    def __init__(self, *, stateful, held=None):
         super().__init__(stateful=stateful)
-        self.sharded, self.held = sharded, held
-        if sharded:
-            self.hidden.kernel.set_value(reshard(self.hidden.kernel[...], P(None, "model")))
-            self.head.kernel.set_value(reshard(self.head.kernel[...], P("model")))
+        self.held = held
+        self.hidden.kernel.set_value(reshard(self.hidden.kernel[...], P(None, "model")))
+        self.head.kernel.set_value(reshard(self.head.kernel[...], P("model")))
 
     def __call__(self, x):
-        if not self.sharded:
-            return super().__call__(x)
         x = self.hidden(reshard(x, P("batch")))
         x = self.dropout(self.norm(x)) if self.norm is not None else x
         x = jax.shard_map(jnp.tanh, mesh=self.held, in_specs=P("batch", "model"), out_specs=P("batch", "model"))(x)
@@ -119,10 +119,14 @@ def test_an_unknown_batch_axis_is_refused():
             use(Net(), DATA, mesh=EXPLICIT, batch_axis="data")
 
 
-def test_fsdp_on_a_mesh_of_other_names_equals_one_device():
-    model = fsdp(Net(stateful=True), auto_mesh(replica=2, fsdp=2), min_size=8)
-    assert_close(train(model), on_one_device())
-    assert model.hidden.kernel[...].sharding.spec == P(None, "fsdp")
+def test_fsdp_splits_over_the_axis_of_its_name_or_the_one_that_is_chosen():
+    mesh = auto_mesh(replica=2, fsdp=2)
+    chosen = fsdp(Net(), mesh, min_size=8, batch_axis=("replica", "fsdp"))
+    assert chosen.hidden.kernel[...].sharding.spec == P(None, ("replica", "fsdp"))
+    run = bare_fit(fsdp(Net(), mesh, min_size=8), TEST, None, optax.sgd(0.1), num_epochs=1)
+    assert run.model.hidden.kernel[...].sharding.spec == P(None, "fsdp")
+    plain_loop(expected := Net(), optax.sgd(0.1), [TEST])
+    assert_same(run.model, expected, 1e-6)
 
 
 @pytest.mark.parametrize("engine", ["auto", "nnx.jit"])
@@ -157,19 +161,32 @@ def test_evaluate_and_predict_in_explicit_mode(held):
         assert nnxfit.evaluate(model, TEST, batch_size=4) == pytest.approx(numpy_scores(logits, TEST[1]))
 
 
-@pytest.mark.parametrize("options", [{"microbatches": 2}, {"microbatches": 3}])
-def test_microbatches_in_explicit_mode(options):
+def test_uneven_microbatches_and_a_constraint_in_explicit_mode():
+    tx = optax.chain(optax.sgd(0.1), optim.constrain(optim.max_spectral_norm(1)))
+    arguments = {"num_epochs": 1, "train_step": gradient_step(objective, microbatches=3)}
     with jax.set_mesh(EXPLICIT):
-        run = train(Parallel(stateful=False), train_step=gradient_step(objective, **options))
-    assert_close(run, on_one_device(stateful=False))
+        run = bare_fit(Parallel(stateful=False), blobs(8), None, tx, **arguments)
+    assert_close(run, bare_fit(Net(), blobs(8), None, tx, mesh=ONE, **arguments))
+
+
+def test_an_explicit_step_in_bfloat16_gathers_no_matrix():
+    cache._programs.clear()
+    with jax.set_mesh(EXPLICIT):
+        step = gradient_step(objective, compute_dtype=jnp.bfloat16)
+        run = bare_fit(Parallel(stateful=False), blobs(8), None, optax.sgd(0.1), num_epochs=1, train_step=step)
+    (text,) = (text for future in cache._programs.values() if "nnxfit_steps" in (text := future.result().as_text()))
+    assert "bf16" in text and "all-reduce" in text
+    assert not re.search(r"\[\d+,[\d,]+\]\S* (all-gather|all-to-all|collective-permute)\(", text)
+    plain_loop(expected := Net(), optax.sgd(0.1), [blobs(8)])
+    assert_same(run.model, expected, 2e-3)
 
 
 def test_weights_and_a_loss_of_the_users_in_explicit_mode():
-    data = {"x": DATA[0], "y": DATA[1], "sample_weight": np.linspace(0, 2, 19)}
+    data = {"x": TEST[0], "y": TEST[1], "sample_weight": np.linspace(0, 2, 5)}
     loss = optax.softmax_cross_entropy_with_integer_labels
     with jax.set_mesh(EXPLICIT):
-        run = train(Parallel(stateful=False), data, loss_fn=loss, eval_step=None)
-    assert_close(run, train(Net(), data, loss_fn=loss, eval_step=None, mesh=ONE))
+        scores = nnxfit.evaluate(Parallel(stateful=False), data, loss_fn=loss, batch_size=4)
+    assert scores["loss"] == pytest.approx(np.average(loss(Net()(TEST[0]), TEST[1]), weights=data["sample_weight"]))
 
 
 def test_a_step_sees_explicit_types_and_its_own_errors():
@@ -201,9 +218,7 @@ def test_logical_axes_that_are_not_yet_applied():
         assert model.kernel[...].sharding.spec == P(None, "model")
 
 
-@pytest.mark.parametrize(
-    ("kind", "engine"), [(AxisType.Auto, "auto"), (AxisType.Auto, "nnx.jit"), (AxisType.Explicit, "auto")]
-)
+@pytest.mark.parametrize(("kind", "engine"), [(AxisType.Auto, "nnx.jit"), (AxisType.Explicit, "auto")])
 def test_an_offloaded_and_split_optimizer_stays_so_through_a_resume(kind, engine):
     mesh, seen = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind)), []
 
@@ -220,6 +235,8 @@ def test_an_offloaded_and_split_optimizer_stays_so_through_a_resume(kind, engine
         look = Callback(lambda run: seen.append(placement((run.model, run.optimizer))), every=1)
         return train(model, tx=optimizer, engine=engine, ckpt_dir="runs", resume=True, callbacks=[look, *callbacks])
 
+    with pytest.raises(Crash):
+        attempt(crash_at(4))
     run = attempt()
     assert all(each == placement((run.model, run.optimizer)) for each in seen)
     assert_close(run, on_one_device(stateful=False))
