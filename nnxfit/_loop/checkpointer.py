@@ -27,8 +27,8 @@ class Diverged(FloatingPointError):
     def __init__(self, how: str) -> None:
         super().__init__(
             f"{how} Checkpoints from before it are kept. Lower the learning rate, clip gradients "
-            "(optax.clip_by_global_norm), or look for NaN in the data. With resume=True, the run then goes on from "
-            "its last resume point."
+            "(optax.clip_by_global_norm), or look in the data for NaN or for token ids beyond the vocabulary. With "
+            "resume=True, the run then goes on from its last resume point."
         )
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
