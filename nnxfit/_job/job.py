@@ -13,6 +13,7 @@ from nnxfit._base.text import some
 from nnxfit._base.types import Data, PyTree
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._job import own_steps, supervised
+from nnxfit._job.next_token import warn_of_own_step
 from nnxfit._job.own_steps import Classifier, EvalStep
 from nnxfit._job.supervised import Described, describe_task
 from nnxfit._job.tasks import Use, by_form
@@ -109,6 +110,10 @@ class Planner:
         classifiers = self._find_classifiers(
             tracer, zip(trained + uses, [objective] * len(trained) + scores, strict=True)
         )
+
+        for use in trained + uses:
+            if use.source not in described and use.source not in classifiers:
+                warn_of_own_step(use, f"nnxfit does not shift them for {'a train' if use.trains else 'an eval'}_step")
 
         def task_of(source: Source) -> Task | None:
             if source in described:

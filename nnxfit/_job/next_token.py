@@ -1,6 +1,6 @@
 """Labels that equal the input tokens. Hugging Face's models shift those by one, and unshifted they teach copying."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -13,11 +13,11 @@ from nnxfit._base import cluster, devices
 from nnxfit._base.types import PyTree
 from nnxfit._job.tasks import Use, at_hand
 from nnxfit._job.tracer import Tracer
-from nnxfit._steps.classes import PADDING, Task, spread
+from nnxfit._steps.classes import PADDING, spread
 from nnxfit._steps.fields import CallReader
 from nnxfit._steps.losses import Result
 from nnxfit._steps.supervised import Supervised, heads
-from nnxfit.data._fields import Batch, spec_of
+from nnxfit.data._fields import LABEL_NAMES, Batch, keys_named, spec_of
 
 TOKENS = "input_ids"
 
@@ -57,7 +57,7 @@ class Copies:
     """How the labels of a batch compare with the tokens in one of its inputs."""
 
     argument: str
-    task: Task
+    left_out: tuple[int, ...]  # the classes that the loss leaves out
 
     def counts(self, batch: Batch) -> np.ndarray:
         """The labels that equal their token, those that differ from it, and the rows that are plainly copies."""
@@ -68,10 +68,11 @@ class Copies:
             starts = range(0, len(labels), _ROWS_AT_ONCE)
             parts = (jax.tree.map(lambda x, at=at: x[at : at + _ROWS_AT_ONCE], batch) for at in starts)
             return np.sum([self.counts(part) for part in parts], axis=0)
-        counted = (labels >= 0) & ~np.isin(labels, self.task.left_out)
+        tokens = np.asarray(tokens)
+        counted = (labels >= 0) & ~np.isin(labels, self.left_out)
         for mask in (batch.inputs.get("attention_mask"), batch.weights):
             if getattr(mask, "shape", None) == labels.shape:
-                counted &= mask != 0
+                counted &= np.asarray(mask) != 0
         differ = counted & (labels != tokens)
         same = counted & ~differ
         runs = (same[:, 1:] & same[:, :-1] & (tokens[:, 1:] != tokens[:, :-1])).sum(1)
@@ -104,7 +105,7 @@ def find_shift(
     argument = next(iter([name for name in named if name in source.first.inputs] or source.first.inputs), "")
     if task is None or task.form != "index" or not _are_tokens(source.first.inputs.get(argument), source.first.labels):
         return steps, None
-    copies = Copies(argument, task)
+    copies = Copies(argument, task.left_out)
     same, others, copied_rows = copies.survey(at_hand(use))
     if same <= others and not copied_rows:
         return steps, _warning_of_copies(copies, reader, source.name) if named else None
@@ -128,17 +129,17 @@ def find_shift(
     return steps, None
 
 
-def warn_of_objective(use: Use, key: Hashable, task: Task) -> None:
-    """For an objective that gives the model `input_ids` as they are, and compares each output with its own label."""
+def warn_of_own_step(use: Use, step: str, left_out: tuple[int, ...] = ()) -> None:
+    """For code of the user's that gets the labels as they are. `step` says what is known of it."""
     first = use.source.first
-    if not isinstance(first, Mapping) or task.form != "index" or not _are_tokens(first.get(TOKENS), first[key]):
+    keys = keys_named(first, LABEL_NAMES) if isinstance(first, Mapping) else []
+    if len(keys) != 1 or not _are_tokens(first.get(TOKENS), first[keys[0]]):
         return
-    batches = (Batch(batch, batch[key]) for batch in at_hand(use))
-    same, others, _ = Copies(TOKENS, task).survey(batches)
+    same, others, _ = Copies(TOKENS, left_out).survey(Batch(batch, batch[keys[0]]) for batch in at_hand(use))
     if same and not others:
         use.source.reader.warn_once(
-            f"The labels of {use.source.name} equal {TOKENS}, and the objective does not shift them, so the model is "
-            "scored on copying its input. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
+            f"The labels of {use.source.name} equal {TOKENS}, and {step}. Unshifted, they score the model on copying "
+            "its input. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
         )
 
 

@@ -13,7 +13,7 @@ from nnxfit._base.graph import Graph
 from nnxfit._base.types import PyTree
 from nnxfit._compat import jaxprs
 from nnxfit._compat.calls import noting_calls
-from nnxfit._job.next_token import TOKENS, warn_of_objective
+from nnxfit._job.next_token import TOKENS, warn_of_own_step
 from nnxfit._job.probe import compile_apart, rows_to_try
 from nnxfit._job.tasks import OwnLoss, Use, try_loss
 from nnxfit._job.tracer import Tracer, some_clock, zeros_like
@@ -77,8 +77,9 @@ def find_classifier(
         return scalar_loss(loss_and_metrics(result)[0])
 
     own = try_loss(loss, outputs, uses, lambda batch: batch[key], wants_accuracy=wants_accuracy)
-    for use in uses if own.task and own.aligns and any(gets_tokens) else ():
-        warn_of_objective(use, key, own.task)
+    if own.task and own.aligns and any(gets_tokens):
+        for use in uses:
+            warn_of_own_step(use, "the objective does not shift them", own.task.left_out)
     has_accuracy = own.task is not None and own.task.form in ("index", "one-hot") and len(outputs.shape) == 2
     return Classifier(own, key, has_accuracy and plain[0])
 

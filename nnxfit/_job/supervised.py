@@ -21,7 +21,7 @@ from nnxfit._steps import classes
 from nnxfit._steps.classes import Task
 from nnxfit._steps.fields import CallReader, source_of
 from nnxfit._steps.losses import LossFn
-from nnxfit._steps.readings import scalar_loss
+from nnxfit._steps.readings import Mean, scalar_loss
 from nnxfit._steps.supervised import Supervised, heads, require_equal_lengths
 from nnxfit.data._fields import Batch, count_examples
 from nnxfit.data._source import Source
@@ -181,10 +181,11 @@ def _for_own_loss(
             padding = "weight"
         elif is_plain and not all(use.source.in_memory for use in uses) and _has_each_loss(loss_fn, outputs, labels):
             padding = "mask"
-    elif not only.task and _pad_labels(uses):
-        if hasattr(labels, "shape") and _is_mean(loss_fn, outputs, first, None, by_label=True):
+    elif _pad_labels(uses) and not (only.task and isinstance(_loss_type(loss_fn, outputs, labels), Mean)):
+        # Even a loss that leaves -100 out would count each batch by its examples, and not by its labels.
+        if hasattr(labels, "shape") and _is_mean(loss_fn, outputs, first, only.task, by_label=True):
             padding = "weight"
-        elif only.probe is None:
+        elif not any(each.probe for each in own.values()):
             reader.warn_once(
                 f"The labels are padded with -100, and nnxfit cannot leave those out of {loss_fn.name}, which is not "
                 "a mean over single labels. Leave them out in it, by returning Mean(losses * counted, counted)."
@@ -230,8 +231,12 @@ def _in_memory(source: Source) -> Iterator[Batch]:
     return source.read_through() if source.in_memory else iter([source.first])
 
 
+def _loss_type(loss_fn: LossFn, outputs: PyTree, labels: PyTree) -> PyTree:
+    return jax.eval_shape(lambda outputs, labels: loss_fn(outputs, labels, jnp.int32(1))[0], outputs, labels)
+
+
 def _has_each_loss(loss_fn: LossFn, outputs: jax.ShapeDtypeStruct, labels: jax.ShapeDtypeStruct) -> bool:
-    loss = jax.eval_shape(lambda outputs, labels: loss_fn(outputs, labels, jnp.int32(1))[0], outputs, labels)
+    loss = _loss_type(loss_fn, outputs, labels)
     return getattr(loss, "size", None) == labels.size and loss.shape[:1] == labels.shape[:1]
 
 

@@ -36,7 +36,7 @@ class IndexedExamples(Source):
 
         self._find_shares(self._differs)
         self._compares &= batches.filtered
-        if batches.padding and self.shares > 1:
+        if batches.padding and cluster.several() and (self.shares > 1 or _shares.differ([batches.padding.lengths])):
             batches.padding = batches.padding.shared()
         self.padding = batches.padding
         batches.batch_size = self._local_size(batches.batch_size)

@@ -87,7 +87,7 @@ class Padding:
         return padding
 
     def shared(self) -> "Padding":
-        """One shape for all processes, where each has examples of its own."""
+        """One shape for all processes, where their examples differ in length."""
         ends = cluster.gather([self.lengths.min(0).tolist(), self.buckets[-1].tolist()])
         cluster.require_equal({"the axes of the examples' fields": len(self.varies)})
         shortest, longest = np.min(ends, axis=(0, 1)), np.max(ends, axis=(0, 1))

@@ -1,14 +1,17 @@
 """Padded batches, against each example alone in NumPy."""
 
 import itertools
+import json
+import socket
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Crash, assert_same, bare_fit, compilations, crash_at, numpy_scores, quiet_fit
+from helpers import Crash, assert_same, bare_fit, compilations, crash_at, cross_entropy, numpy_scores, python, quiet_fit
 from tokens import Causal, texts
 
 import nnxfit
@@ -121,14 +124,16 @@ def test_bad_input(data, pad, message):
         Batches(data, pad=pad)
 
 
+def masked_mean(logits, labels):
+    counted = labels >= 0
+    return (optax.softmax_cross_entropy_with_integer_labels(logits, labels * counted) * counted).sum() / counted.sum()
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("batch_size", "loss_fn"),
-    [(3, None), (50, None), (7, lambda x, y: optax.softmax_cross_entropy_with_integer_labels(x, y).mean())],
-)
+@pytest.mark.parametrize(("batch_size", "loss_fn"), [(2, None), (50, None), (7, cross_entropy), (7, masked_mean)])
 def test_scores_are_those_of_the_tokens_alone(batch_size, loss_fn):
     # The first batch has no padding, and the labels have a name that only fit knows for labels.
-    model, examples = Causal(), sorted(tagged(), key=lambda each: -len(each["labels"]))
+    model, examples = Causal(), sorted(tagged(14, 12), key=lambda each: -len(each["labels"]))
     examples = examples[:1] * 7 + examples
     renamed = [{name.replace("labels", "tags"): value for name, value in each.items()} for each in examples]
     scores = nnxfit.evaluate(model, Batches(Indexed(renamed), batch_size, pad=True), loss_fn=loss_fn)
@@ -136,18 +141,18 @@ def test_scores_are_those_of_the_tokens_alone(batch_size, loss_fn):
 
 
 def test_padded_targets_of_a_regression_are_left_out():
-    model, examples = Causal(), tagged(9, 12)
+    model, examples = Causal(), tagged(10, 8)
     data = [each | {"labels": np.outer(each["labels"], np.arange(9) / 7)} for each in examples]
     logits, labels = alone(model, examples)
     expected = np.mean((logits - np.outer(labels, np.arange(9) / 7)) ** 2)
     scores = nnxfit.evaluate(model, Batches(data, 5, pad=True), loss_fn=nnxfit.metrics.mse)
     assert scores["loss"] == pytest.approx(expected, rel=1e-5)
     with pytest.warns(UserWarning, match="cannot leave those out"):
-        nnxfit.evaluate(model, Batches(data, 9, pad=True), loss_fn=lambda x, y: jnp.abs(x - y).sum())
+        nnxfit.evaluate(model, Batches(data, 10, pad=True), loss_fn=lambda x, y: jnp.abs(x - y).sum())
 
 
 def test_predictions_have_the_longest_length():
-    model, examples = Causal(), tagged(9)
+    model, examples = Causal(), tagged(8)
     logits = nnxfit.predict(model, Batches(examples, 2, pad=True))
     real = np.concatenate([row[: len(each["labels"])] for row, each in zip(logits, examples, strict=True)])
     np.testing.assert_allclose(real, alone(model, examples)[0], atol=1e-5)
@@ -172,8 +177,9 @@ def test_an_objective_with_long_tuples_is_asked_where_the_labels_are():
         nnxfit.evaluate(Causal(), Batches(examples, pad=True), lambda model, batch: {"sum": batch[2].sum()})
 
 
+@pytest.mark.slow
 def test_a_run_compiles_each_bucket_once_and_resumes_bit_for_bit(capsys):
-    batches = Batches(tagged(25), 3, pad=True)
+    batches = Batches(tagged(25, 30), 3, pad=True)
     shapes = {batch["labels"].shape for epoch in (1, 2, 3) for batch in batches.epoch(epoch)}
 
     def train(fit, **options):
@@ -187,3 +193,31 @@ def test_a_run_compiles_each_bucket_once_and_resumes_bit_for_bit(capsys):
     with pytest.raises(Crash):
         train(quiet_fit, resume=True, callbacks=[crash_at(13)])
     assert_same(train(quiet_fit, resume=True).model, whole.model)
+
+
+WORKER = """
+import json, sys, jax
+address, me = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate")
+from data.test_padding import Batches, Causal, nnxfit, shares
+parts = shares()
+print(json.dumps([nnxfit.evaluate(Causal(), Batches(data, 4, pad=True)) for data in (parts[0] + parts[1], parts[me])]))
+"""
+
+
+def shares():
+    """Labels as Hugging Face has them. The second share is shorter, and needs no padding of its own."""
+    ids = [texts(7, 20), [[1, 2, 3], [4, 5, 6]]]
+    return [[{"input_ids": each, "attention_mask": [1] * len(each), "labels": each} for each in part] for part in ids]
+
+
+@pytest.mark.slow
+def test_two_processes_arrive_at_the_same_shapes_and_scores():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda me: python("-c", WORKER, address, me, timeout=200), range(2)))
+    shifted = [{"input_ids": e["input_ids"][:-1], "labels": e["labels"][1:]} for part in shares() for e in part]
+    expected = pytest.approx(numpy_scores(*alone(Causal(), shifted)), rel=1e-5)
+    assert [json.loads(output.splitlines()[-1]) for output in outputs] == [[expected] * 2] * 2

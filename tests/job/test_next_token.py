@@ -43,7 +43,7 @@ def test_training_equals_a_plain_loop_that_shifts_and_the_banner_says_so(capsys)
 
 @pytest.mark.parametrize("loss_fn", [None, cross_entropy])
 def test_padded_texts_with_prompts_are_shifted_although_the_first_batch_has_no_label(loss_fn):
-    inputs = texts(14, 12)
+    inputs = texts(15, 8)
     labels = [[-100 if i < 5 or at < 2 else token for at, token in enumerate(ids)] for i, ids in enumerate(inputs)]
     data = {"input_ids": inputs, "attention_mask": [[1] * len(ids) for ids in inputs], "labels": labels}
     assert nnxfit.evaluate(Causal(), Batches(data, 5, pad=True), loss_fn=loss_fn) == truth(inputs, labels, 1)
@@ -122,3 +122,5 @@ def test_an_objective_that_does_not_shift_gets_a_warning():
     with pytest.warns(UserWarning, match="the objective does not shift them"):
         nnxfit.evaluate(Causal(), SAME, objective(0))
     nnxfit.evaluate(Causal(), SAME, objective(1))
+    with pytest.warns(UserWarning, match="nnxfit does not shift them for an eval_step"):
+        nnxfit.evaluate(Causal(), SAME, nnxfit.eval_step)
