@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 from PIL import Image
 
-from nnxfit import fit
+from nnxfit import evaluate, fit
 from nnxfit.data import Batches, image_folder, split
 from nnxfit.models import pretrained
 
@@ -36,5 +36,5 @@ for start in ("pretrained", "scratch"):
         if isinstance(layer, nnx.BatchNorm):
             nnx.update(layer, nnx.state(nnx.BatchNorm(layer.num_features, rngs=rngs)))
     rate = optax.cosine_onecycle_schedule(args.epochs * len(batches), 2e-3)
-    run = fit(model, batches, Batches(test, 50), optax.adamw(rate), num_epochs=args.epochs, log_name=start)
-    print(f"{start}: accuracy {run.history[-1]['test/accuracy']:.4f}")
+    fit(model, batches, None, optax.adamw(rate), num_epochs=args.epochs, log_name=start)
+    print(f"{start}: accuracy {evaluate(model, test, batch_size=50)['accuracy']:.4f}")

@@ -53,7 +53,7 @@ def _flattened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 
 def _inline(program: PyTree, *arguments: Leaf) -> list[Leaf]:
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr: PyTree = getattr(program, "jaxpr", program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *arguments], strict=True))
 
     def read(variables: Sequence[PyTree]) -> list[Leaf]:

@@ -124,7 +124,7 @@ def find_shift(
         hint = "" if named else f" Or name the inputs {TOKENS!r}, and nnxfit shifts the labels."
         reader.warn_once(f"{found}, so the model is scored on copying its input. {_BY_HAND}{hint}")
     else:
-        shifted = Shifted(**vars(steps) | {"tasks": {"": replace(task, may_be_padded=True)}})
+        shifted = replace(Shifted(**vars(steps)), tasks={"": replace(task, may_be_padded=True)})
         return shifted, lambda batch: _require_copies(copies, batch)
     return steps, None
 

@@ -121,7 +121,7 @@ class Padding:
             dtype = _holding(dtype, value)
         batch = np.full((len(rows), *shape), np.asarray(value).astype(dtype))
         for i, row in enumerate(rows):
-            batch[(i, *map(slice, row.shape))] = row
+            batch[i : i + 1][:, *(slice(size) for size in row.shape)] = row
         return batch
 
     def _value(self, path: KeyPath) -> float:
