@@ -15,8 +15,8 @@ NAMES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "
 
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=4)
-flags.add_argument("--size", type=int, default=32, help="the side of an image, in pixels")
-flags.set_defaults(subset=2000)
+flags.add_argument("--size", type=int, default=64, help="the side of an image, in pixels")
+flags.set_defaults(subset=600)
 args = flags.parse_args()
 
 folder, fashion = Path(f"fashion-{args.subset}"), common.load(args)[0]
@@ -26,7 +26,7 @@ for i, (pixels, label) in enumerate(zip(fashion["image"], fashion["label"], stri
 
 images = image_folder(folder, size=args.size)
 train, test = split(images, 0.5, seed=0, stratify=True)
-batches = Batches(train, 50)
+batches = Batches(train, 25)
 
 for start in ("pretrained", "scratch"):
     model, rngs = pretrained("timm/resnet18.a1_in1k", classes=len(images.classes)), nnx.Rngs(1)

@@ -13,7 +13,7 @@ from nnxfit._base.text import some
 from nnxfit._base.types import Data, PyTree
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._job import own_steps, supervised
-from nnxfit._job.next_token import warn_of_own_step
+from nnxfit._job.next_token import Shifted, warn_of_own_step
 from nnxfit._job.own_steps import Classifier, EvalStep
 from nnxfit._job.supervised import Described, describe_task
 from nnxfit._job.tasks import Use, by_form
@@ -140,12 +140,14 @@ class Planner:
         main = (trained + uses)[0].source
         task = task_of(main)
         ranked = task_of(uses[0].source) if uses else None
+        # Most tags are absent, so their accuracy is high for a model that has learnt nothing. A language model is
+        # judged by its perplexity.
+        by_loss = (ranked and ranked.form == "tags") or any(isinstance(d.steps, Shifted) for d in described.values())
         step = for_training(_step(train_step, described.get(main)), task) if training else None
         return Job(
             Work(main, step, check_of(main)) if step else None,
             tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
-            # Most tags are absent, so their accuracy is high for a model that has learnt nothing.
-            ("loss", "accuracy") if ranked and ranked.form == "tags" else ("accuracy", "loss"),
+            ("loss", "accuracy") if by_loss else ("accuracy", "loss"),
             self._facts(list(described.values()), task)
             | ({"padding": main.padding.describe()} if main.padding else {}),
         )

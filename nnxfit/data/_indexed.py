@@ -66,6 +66,11 @@ class IndexedExamples(Source):
         sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
         return super().describe() | sizes
 
+    def indices(self, cursor: Cursor) -> np.ndarray | None:
+        if self.shares > 1 or self._data.filtered:
+            return None
+        return self._data.order(cursor.epoch)[cursor.batches * self._batch_size :][: self._batch_size]
+
     def read_through(self) -> Iterator[PyTree]:
         if self.arrays is None:
             yield from super().read_through()

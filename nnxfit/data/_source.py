@@ -92,6 +92,10 @@ class Source:
         in_an_epoch = max(self.steps or sys.maxsize, _SMALL_BLOCK_BYTES // max(spec.nbytes, 1))
         return min(self._runs.expected(spec, spec == self.specs[0]), in_an_epoch)
 
+    def indices(self, cursor: Cursor) -> np.ndarray | None:
+        """The places in the data of the examples of the cursor's next batch, if they have any."""
+        return None
+
     def read_through(self) -> Iterator[PyTree]:
         """This process's batches of epoch 1, with their labels on the host."""
         return (labels_on_host(batch) for batch, _ in self._batches(Cursor()))

@@ -59,7 +59,7 @@ def test_each_data_set_is_read_for_itself():
     labels = np.concatenate([IDS[:, 1:].astype(int), np.full((12, 1), -100)], axis=1)
     run = bare_fit(Causal(), SAME, {"input_ids": IDS, "labels": labels}, num_epochs=1)
     scores = {name: run.history[-1][f"test/{name}"] for name in ("accuracy", "loss")}
-    assert scores == truth(IDS, IDS, 1, run.model)
+    assert scores == truth(IDS, IDS, 1, run.model) and run.best.value == scores["loss"]
 
 
 def test_masked_labels_are_not_shifted_although_those_of_the_first_batch_equal_their_inputs():
