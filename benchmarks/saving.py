@@ -53,7 +53,8 @@ def peaks(width, processes, saves):
         return max(int(job.communicate()[0].split()[-1]) for job in jobs)
 
 
-def frozen(width):
+def periodic_saves(width, wrt):
+    """The disk that the run takes against the model's size, and the seconds of a later save."""
     model, seconds = add_lora(build(width), rank=8, rngs=nnx.Rngs(0)), []
 
     def wait_for_the_disk(run):
@@ -63,16 +64,12 @@ def frozen(width):
 
     # Each of these waits comes one step after a checkpoint and a best model.
     callbacks = [nnxfit.Checkpoint(every=1, keep=3), nnxfit.Callback(wait_for_the_disk, every=nnxfit.Period(steps=1))]
-    optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.LoRAParam)
+    optimizer = nnx.Optimizer(model, optax.sgd(1e-3), wrt=wrt)
     with tempfile.TemporaryDirectory() as folder:
-        nnxfit.save_ckpt(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), Path(folder, "warm-up"))
         run = nnxfit.fit(model, DATA, DATA, optimizer, num_epochs=6, callbacks=callbacks, ckpt_dir=folder, **QUIET)
         used = sum({file.stat().st_ino: file.stat().st_blocks * 512 for file in run.ckpt_dir.rglob("*")}.values())
-        count = len(list(run.ckpt_dir.glob("*-0*")))
     size = sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
-    first, *later = seconds[2::2]
-    print(f"LoRA on {size / 2**20:,.0f} MiB: {count} checkpoints take {used / size:.2f}x the model.")
-    print(f"The first save takes {first:.2f} s, and later ones {np.median(later):.2f} s.")
+    return used / size, np.median(seconds[4::2])
 
 
 def main():
@@ -86,7 +83,11 @@ def main():
     for processes in (1, 2):
         without, saving = (peaks(args.width, processes, saves) for saves in (False, True))
         print(f"| {processes} | {without:,} | {saving:,} |", flush=True)
-    return frozen(args.width)
+    print("\n| Trained | 2 best models and 3 checkpoints, against the model | seconds of a later save |")
+    print("| --- | --- | --- |")
+    for name, wrt in {"everything": nnx.Param, "LoRA": nnx.LoRAParam}.items():
+        print("| {} | {:.2f}x | {:.2f} |".format(name, *periodic_saves(args.width, wrt)))
+    return None
 
 
 if __name__ == "__main__":
