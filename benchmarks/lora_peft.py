@@ -17,6 +17,10 @@ from measure import in_new_process, peak_megabytes, serve
 MODEL, RANK, ALPHA, RATE, DECAY, BATCH = "distilbert/distilgpt2", 8, 16, 2e-3, 1e-4, 8
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def ours(train, test):
     import optax
     from flax import nnx
@@ -29,7 +33,7 @@ def ours(train, test):
         examples = [{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": ids} for ids in texts]
         return Batches(examples, BATCH, shuffle=False, pad=True)
 
-    start = time.perf_counter()
+    start = clocks()
     model = add_lora(pretrained(MODEL), rank=RANK, alpha=ALPHA, rngs=nnx.Rngs(0))
     before = evaluate(model, batches(test))["loss"]
     optimizer = nnx.Optimizer(model, optax.adamw(RATE, weight_decay=DECAY), wrt=nnx.LoRAParam)
@@ -58,7 +62,7 @@ def with_peft(train, test):
         return float(np.average([float(value) for value in values], weights=counts))
 
     torch.manual_seed(0)
-    start = time.perf_counter()
+    start = clocks()
     config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=["c_attn", "attn.c_proj"], fan_in_fan_out=True)
     model = get_peft_model(GPT2LMHeadModel.from_pretrained(MODEL), config)
     before = score()
@@ -75,8 +79,8 @@ def with_peft(train, test):
 
 def measure(contender, texts):
     start, before, after = {"nnxfit": ours, "PEFT": with_peft}[contender](*json.loads(Path(texts).read_text()))
-    seconds, size = time.perf_counter() - start, Path("adapter_model.safetensors").stat().st_size
-    return f"{before:.3f} | {after:.3f} | {seconds:.0f} | {peak_megabytes():,.0f} | {size / 1e6:.2f}"
+    (seconds, busy), size = clocks() - start, Path("adapter_model.safetensors").stat().st_size
+    return f"{before:.3f} | {after:.3f} | {seconds:.0f} | {busy:.0f} | {peak_megabytes():,.0f} | {size / 1e6:.2f}"
 
 
 def main():
@@ -95,7 +99,7 @@ def main():
     entries = Path(args.text).read_text().split("\n%\n")[: args.texts]
     texts = [list(map(int, tokenizer.encode(" ".join(entry.split())).ids))[: args.length] for entry in entries]
     texts, held_out = [texts[i] for i in np.random.default_rng(0).permutation(len(texts))], len(texts) // 10
-    print("| | test loss before | after | seconds | peak MiB | adapter MB |\n" + "| --- " * 6 + "|")
+    print("| | test loss before | after | seconds | CPU seconds | peak MiB | adapter MB |\n" + "| --- " * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "texts.json")).write_text(json.dumps([texts[held_out:], texts[:held_out]]))
         for contender, python in {"nnxfit": sys.executable, "PEFT": args.torch_python}.items():

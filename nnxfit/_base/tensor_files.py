@@ -35,7 +35,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
         raise ValueError(f"Cannot write {path.name}: {text.some(odd)}. Save to a folder, which takes every dtype.")
     library = from_extra("safetensors.numpy")
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}  # it writes the memory as it lies
-    if not _is_local(path):
+    if files.in_bucket(path):
         files.write_atomically(path, library.save(arrays, metadata))
         return
     draft = files.draft_beside(path := path.resolve())
@@ -90,7 +90,7 @@ def _open(path: Path) -> Node:
     library = from_extra("safetensors")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         local = path
-        if not _is_local(path):
+        if files.in_bucket(path):
             with path.open("rb") as source, (local := Path(folder, path.name)).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         try:
@@ -99,7 +99,3 @@ def _open(path: Path) -> Node:
             raise DamagedError(
                 f"{path} is truncated or is not a safetensors file ({error}). Download or save it again."
             ) from None
-
-
-def _is_local(path: Path) -> bool:
-    return "://" not in str(path)

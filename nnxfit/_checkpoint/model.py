@@ -150,6 +150,8 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
     compared = types if only is ... else {path: types[path] for path in wanted.keys() & types.keys()}
     exact = {state.paths[i] for i in state.select(nnx.Param)}
     if found := differences(compared, wanted, exact):
+        if any(path[-1:] == ("lora_a",) for path in compared) and not state.select(nnx.LoRAParam):
+            raise ValueError(f"{text.short_path(folder)} holds LoRA adapters, and this model has none. Call add_lora.")
         raise ValueError(
             f"Checkpoint {text.short_path(folder)} does not fit this model: {text.some(found, 200, '; ')}. Build "
             "the model as it was saved, map its names with rename=, or load the rest with a filter, such as "
