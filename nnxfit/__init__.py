@@ -1,28 +1,33 @@
 """A fast, exact and resumable `fit` for Flax NNX models."""
 
-from nnxfit import data, metrics, models, optim, privacy
-from nnxfit._callbacks.best import Best
-from nnxfit._callbacks.checkpoint import Checkpoint
-from nnxfit._callbacks.early_stop import EarlyStop
-from nnxfit._callbacks.evaluate import Evaluate
-from nnxfit._callbacks.user import Callback
-from nnxfit._checkpoint.model import load_ckpt, save_ckpt
-from nnxfit._engine.fsdp import fsdp
-from nnxfit._export import export
-from nnxfit._fit.fit import fit
-from nnxfit._fit.load_run import load_run
-from nnxfit._inference import evaluate, predict
-from nnxfit._loop.period import Period
-from nnxfit._loop.run import Run
-from nnxfit._range_test import find_lr
-from nnxfit._report.parameters import parameter_table
-from nnxfit._steps.clock import Clock
-from nnxfit._steps.defaults import eval_step, loss_fn
-from nnxfit._steps.gradient import gradient_step
-from nnxfit._steps.natural import natural_gradient_step
-from nnxfit._steps.readings import Mean
-from nnxfit._sweep.sweep import sweep
-from nnxfit.optim._schedule import lr_schedule
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nnxfit import data, loggers, metrics, models, optim, privacy
+    from nnxfit._callbacks.best import Best
+    from nnxfit._callbacks.checkpoint import Checkpoint
+    from nnxfit._callbacks.early_stop import EarlyStop
+    from nnxfit._callbacks.evaluate import Evaluate
+    from nnxfit._callbacks.user import Callback
+    from nnxfit._checkpoint.model import load_ckpt, save_ckpt
+    from nnxfit._engine.fsdp import fsdp
+    from nnxfit._export import export
+    from nnxfit._fit.fit import fit
+    from nnxfit._fit.load_run import load_run
+    from nnxfit._inference import evaluate, predict
+    from nnxfit._loop.period import Period
+    from nnxfit._loop.run import Run
+    from nnxfit._range_test import find_lr
+    from nnxfit._report.listing import list_runs
+    from nnxfit._report.parameters import parameter_table
+    from nnxfit._steps.clock import Clock
+    from nnxfit._steps.defaults import eval_step, loss_fn
+    from nnxfit._steps.gradient import gradient_step
+    from nnxfit._steps.natural import natural_gradient_step
+    from nnxfit._steps.readings import Mean
+    from nnxfit._sweep.sweep import sweep
+    from nnxfit.optim._schedule import lr_schedule
 
 __all__ = [
     "Best",
@@ -42,8 +47,10 @@ __all__ = [
     "fit",
     "fsdp",
     "gradient_step",
+    "list_runs",
     "load_ckpt",
     "load_run",
+    "loggers",
     "loss_fn",
     "lr_schedule",
     "metrics",
@@ -56,3 +63,45 @@ __all__ = [
     "save_ckpt",
     "sweep",
 ]
+
+# Each name is imported when it is first used, so that the `nnxfit` command and `list_runs` start without JAX.
+_MODULE_OF = {
+    "Best": "_callbacks.best",
+    "Checkpoint": "_callbacks.checkpoint",
+    "EarlyStop": "_callbacks.early_stop",
+    "Evaluate": "_callbacks.evaluate",
+    "Callback": "_callbacks.user",
+    "load_ckpt": "_checkpoint.model",
+    "save_ckpt": "_checkpoint.model",
+    "fsdp": "_engine.fsdp",
+    "export": "_export",
+    "fit": "_fit.fit",
+    "load_run": "_fit.load_run",
+    "evaluate": "_inference",
+    "predict": "_inference",
+    "Period": "_loop.period",
+    "Run": "_loop.run",
+    "find_lr": "_range_test",
+    "list_runs": "_report.listing",
+    "parameter_table": "_report.parameters",
+    "Clock": "_steps.clock",
+    "eval_step": "_steps.defaults",
+    "loss_fn": "_steps.defaults",
+    "gradient_step": "_steps.gradient",
+    "natural_gradient_step": "_steps.natural",
+    "Mean": "_steps.readings",
+    "sweep": "_sweep.sweep",
+    "lr_schedule": "optim._schedule",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'nnxfit' has no attribute {name!r}")
+        module = importlib.import_module(f"nnxfit.{_MODULE_OF.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _MODULE_OF else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -3,8 +3,6 @@
 import math
 import numbers
 
-from flax import nnx
-
 
 def whole(name: str, value: float, minimum: int = 1) -> int:
     """`value` as an int. A float that is whole, such as 1e6, is accepted."""
@@ -38,6 +36,8 @@ def function(name: str, value: object, form: str) -> None:
 
 
 def model(value: object, call: str) -> None:
+    from flax import nnx  # the `nnxfit` command imports this module, and must not wait for JAX
+
     if not isinstance(value, nnx.Module):
         raise TypeError(
             f"model must be an instance of nnx.Module, got {brief(value)}. The order is {call}. "

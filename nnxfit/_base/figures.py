@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from nnxfit._base.files import PathLike
@@ -28,6 +29,9 @@ def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (
     if path is not None:
         drawn.savefig(path, dpi=120)
         pyplot.close(drawn)
+    elif "inline" in pyplot.get_backend():
+        # A notebook shows a cell's result, and then each figure that is still open. It asks the result for HTML.
+        vars(drawn)["_repr_html_"] = partial(pyplot.close, drawn)
 
 
 def literal(text: object) -> str:

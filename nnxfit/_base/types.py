@@ -1,9 +1,7 @@
 """Names for the types that Python cannot spell."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
-
-from flax import nnx
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 # Arrays, alone or nested in tuples and dicts.
 PyTree: TypeAlias = Any
@@ -14,8 +12,13 @@ RawItem: TypeAlias = Any
 Json: TypeAlias = Any  # what `json` can write
 Shape: TypeAlias = tuple[int, ...]
 Metric: TypeAlias = Any  # a float, or an array or a list of them
-Optimizers: TypeAlias = nnx.Optimizer | Sequence[nnx.Optimizer] | Mapping[str, nnx.Optimizer]
 # One array of a state: a JAX or NumPy array, a tracer, a Python number, or only a shape and a dtype.
 Leaf: TypeAlias = Any
 # NNX objects, alone or in tuples and dicts. Users reach into their own classes, so no attribute is ruled out.
 Node: TypeAlias = Any
+
+if TYPE_CHECKING:
+    from flax.nnx import Optimizer
+else:  # the `nnxfit` command imports this module, and must not wait for JAX
+    Optimizer = Any
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]

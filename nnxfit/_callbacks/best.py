@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from nnxfit._base import checks
 from nnxfit._callbacks.criterion import Criterion, check_settings
 from nnxfit._callbacks.evaluate import Evaluator
+from nnxfit._callbacks.restore import HeldWeights
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.resume_point import ResumePoint
 from nnxfit._loop.state import BestModel, Boundary, Ranking
@@ -46,13 +47,23 @@ class KeepBest(Action):
 
     Args:
         on_disk: the best models of an earlier attempt, which resumes at `point`.
+        holds: whether to keep the best model's weights in `held`.
     """
 
     stage = Stage.RANK
 
     def __init__(
-        self, keep: int, criterion: Criterion, evaluator: Evaluator, on_disk: Sequence[BestModel], point: ResumePoint
+        self,
+        keep: int,
+        criterion: Criterion,
+        evaluator: Evaluator,
+        on_disk: Sequence[BestModel],
+        point: ResumePoint,
+        *,
+        holds: bool,
     ) -> None:
+        self._holds = holds
+        self.held: HeldWeights | None = None
         self._criterion, self._keep, self._evaluator = criterion, keep, evaluator
         criterion.resolve([each.metric for each in on_disk if each.metric], complete=False)
         entries = [_Ranked(each.value, each.step, each.epoch) for each in on_disk]
@@ -75,7 +86,10 @@ class KeepBest(Action):
         else:
             ranked = self._top(known)
         if entry in ranked and (entry not in known or entry.value is None):
-            new = (self._as_model(entry), self._evaluator.weights(criterion.name, entry.step))
+            measured = self._evaluator.measured(criterion.name)
+            new = (self._as_model(entry), self._evaluator.weights(*measured, entry.step))
+            if self._holds and entry == ranked[0]:
+                self.held = HeldWeights(*measured, new[1])
         self._evaluator.forget()
         self._ranked, self._ahead = ranked, [each for each in self._ahead if each not in known]
         at.ranking = self.ranking()._replace(new=new)

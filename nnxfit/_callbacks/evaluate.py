@@ -89,10 +89,13 @@ class Evaluator:
         values = scorer(graph, arrays, moment, reading)
         at.record(name, {f"{name}/{metric}": value for metric, value in values.items()})
 
-    def weights(self, metric: str | None, step: int) -> Tree:
+    def measured(self, metric: str | None) -> tuple[Graph, Arrays]:
         """Exactly the model that this metric was measured on, even if a callback has changed it since."""
         scored = (each for name, each in self._scored.items() if (metric or "").startswith(f"{name}/"))
-        graph, arrays = next(scored, None) or self._engine.scored_model()
+        return next(scored, None) or self._engine.scored_model()
+
+    def weights(self, graph: Graph, arrays: Arrays, step: int) -> Tree:
+        """A copy on the host, for a checkpoint."""
         unsaved = set(graph.select(nnx.Intermediate))
         weights = self._copier.copy({path: arrays[i] for i, path in enumerate(graph.paths) if i not in unsaved}, step)
         refuse_nan(graph, list(map(weights.get, graph.paths)), step)

@@ -12,7 +12,7 @@ from nnxfit._base.types import Json
 from nnxfit._engine.engine import Engine
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.period import Period, as_period
-from nnxfit._loop.run import Run
+from nnxfit._loop.run import Run, prune
 from nnxfit._loop.state import Boundary
 
 MAX_STATE_DEPTH = 32
@@ -25,7 +25,8 @@ class Callback:
 
     `fn` may read or change `run.model` and `run.optimizer`, call `run.log`, and call `run.stop`. If it has
     the methods `state_dict()` and `load_state_dict(state)`, its state is kept in resume points: numbers,
-    strings, small arrays, and lists, tuples and dicts of them.
+    strings, small arrays, and lists, tuples and dicts of them. If it raises `optuna.TrialPruned`, the run ends at
+    that step with the status "pruned", and `fit` then raises it again.
 
     Args:
         fn: the function, or a callable object.
@@ -59,7 +60,12 @@ class CallUser(Action):
 
     def act(self, at: Boundary) -> None:
         at.callback = self.key
-        self._engine.state.lend(lambda: self._fn(self._run))
+        try:
+            self._engine.state.lend(lambda: self._fn(self._run))
+        except Exception as error:
+            if not checks.instance_of(error, "optuna", "TrialPruned"):
+                raise
+            prune(self._run, error)
         self._engine.bind()
 
     def state(self) -> Json:

@@ -10,12 +10,14 @@ from pathlib import Path
 from types import UnionType
 
 from nnxfit._base import buckets, checks, files
-from nnxfit._base.files import DamagedError
+from nnxfit._base.files import DamagedError, Row
 from nnxfit._base.types import Json
-from nnxfit._checkpoint.format import VERSION, is_checkpoint, is_of_a_run, require_version
+from nnxfit._checkpoint.names import HISTORY, VERSION, is_checkpoint, is_of_a_run, require_version
 
 RECORD = "run.json"
+HPARAMS = "hparams.json"
 MAX_NAME_BYTES = 120
+ENDED = ("finished", "stopped", "pruned")  # the statuses of a run that was not cut short
 
 _TIMESTAMP = "%Y%m%d-%H%M%S"
 _RUN_NAME = re.compile(r"(?P<log_name>.+)_(?P<timestamp>\d{8}-\d{6})(-\d+)?")
@@ -25,6 +27,7 @@ _CLAIM = ".created"  # in a bucket, which has no folders, this object reserves a
 Schema = dict[str, type | UnionType]
 _RECORD: Schema = {"log_name": str, "created": int, "status": str, "done": dict, "epoch": int, "until": str}
 _RECORD |= {"best": dict | None, "identity": dict, "ckpt_dir": str | None, "log_dir": str | None}
+_OPTIONAL: Schema = {"hparams": dict | None, "launches": list}  # format 1 lacks them
 _DONE: Schema = {"steps": int, "epochs": int | float, "samples": int | float, "seconds": int | float}
 _BEST: Schema = {"metric": str | None, "value": int | float | None, "step": int, "epoch": int, "mode": str | None}
 
@@ -44,6 +47,8 @@ class Record:
     # Both as `link` gives them.
     ckpt_dir: str | None = None
     log_dir: str | None = None
+    hparams: dict[str, Json] | None = None
+    launches: list[dict[str, Json]] = field(default_factory=list)  # how the run was started, and then resumed
 
     def write(self, folder: Path) -> None:
         files.write_atomically(folder / RECORD, files.format_json({"format": VERSION, **asdict(self)}, RECORD, 1))
@@ -53,7 +58,7 @@ class Record:
         path = folder / RECORD
         content = files.read_json(path)
         require_version(content, path)
-        record = Record(**_typed(content, _RECORD, path))
+        record = Record(**_typed(content, _RECORD | {k: v for k, v in _OPTIONAL.items() if k in content}, path))
         record.done = record.done and _typed(record.done, _DONE, path)
         record.best = record.best and _typed(record.best, _BEST, path)
         return record
@@ -134,6 +139,40 @@ def follow(link: str | None, folder: Path) -> Path | None:
     for part in Path(link).parts:
         folder = folder.parent if part == ".." else folder / part
     return folder
+
+
+def find_run(given: Path) -> Path:
+    """The run that a path is or lies in, or the newest run of a root."""
+    inside = is_of_a_run(given.name) or files.is_file(given)
+    for folder in (given, *given.parents[: 2 * inside]):
+        if files.is_file(folder / RECORD):
+            return folder
+    for folder in newest_first(given):
+        if files.is_file(folder / RECORD):
+            return folder
+    raise FileNotFoundError(f"No run at {given}: expected a folder with {RECORD}, or a root of such folders.")
+
+
+def find_history(folder: Path, record: Record, log_dir: Path | None = None) -> list[Row]:
+    """The history of the run that has this record in `folder`. Its logs are at `log_dir`, or where the record says."""
+    logs, ckpt_dir = (follow(link, folder) for link in (record.log_dir, record.ckpt_dir))
+    for path in (place / HISTORY for place in (logs, log_dir, folder, ckpt_dir) if place):
+        if files.is_file(path) and (rows := files.read_rows(path)):
+            return rows
+    for point in checkpoints(ckpt_dir, "resume", "step") if ckpt_dir else ():
+        from nnxfit._checkpoint.format import SavedCheckpoint  # this imports JAX
+
+        with suppress(DamagedError):
+            return SavedCheckpoint(point).history()
+    return []
+
+
+def find_hparams(record: Record, log_dir: Path | None) -> dict[str, Json] | None:
+    """Format 1 has them in the logs alone."""
+    if record.hparams is None and log_dir and files.is_file(log_dir / HPARAMS):
+        with suppress(DamagedError):
+            return files.read_json(log_dir / HPARAMS)
+    return record.hparams
 
 
 def log_name_of(folder_name: str) -> str | None:

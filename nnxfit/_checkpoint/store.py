@@ -35,7 +35,7 @@ class RunStore:
     """
 
     def __init__(self, record: runs.Record, ckpt_dir: Path | None, log_dir: Path | None, lock: Lock | None) -> None:
-        self.ckpt_dir, self.log_dir, self._record, self._lock = ckpt_dir, log_dir, record, lock
+        self.ckpt_dir, self.log_dir, self.record, self._lock = ckpt_dir, log_dir, record, lock
         channel = cluster.MAIN.for_another_thread()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="nnxfit-save") if channel else None
         self._channel = channel or cluster.MAIN
@@ -139,7 +139,7 @@ class RunStore:
                 writer.remove(point)
 
         self.flush()
-        self._record = replace(self._record, **outcome)
+        self.record = replace(self.record, **outcome)
         if cluster.leads():
             try:
                 self._retrying(finish, lambda decide: decide(), patient=outcome["status"] != "failed")
@@ -223,19 +223,7 @@ class RunStore:
         for folder in filter(None, (self.ckpt_dir, self.log_dir)):
             ckpt_dir, log_dir = (runs.link(each, folder) if each else None for each in (self.ckpt_dir, self.log_dir))
             files.make_folder(folder)
-            replace(self._record, ckpt_dir=ckpt_dir, log_dir=log_dir).write(folder)
-
-
-def find_history(folder: Path, record: runs.Record, log_dir: Path | None = None) -> list[Row]:
-    """The history of the run that has this record in `folder`. Its logs are at `log_dir`, or where the record says."""
-    logs, checkpoints = (runs.follow(link, folder) for link in (record.log_dir, record.ckpt_dir))
-    for path in (place / format.HISTORY for place in (logs, log_dir, folder, checkpoints) if place):
-        if files.is_file(path) and (rows := files.read_rows(path)):
-            return rows
-    for point in runs.checkpoints(checkpoints, "resume", "step") if checkpoints else ():
-        with suppress(DamagedError):
-            return format.SavedCheckpoint(point).history()
-    return []
+            replace(self.record, ckpt_dir=ckpt_dir, log_dir=log_dir).write(folder)
 
 
 def _prune_bests(folder: Path, steps: list[int], *, spare_named: bool) -> None:

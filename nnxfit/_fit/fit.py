@@ -23,6 +23,7 @@ from nnxfit._loop.period import Period, as_period
 from nnxfit._loop.run import Run
 from nnxfit._loop.signals import Signals
 from nnxfit._report.hparams import plain
+from nnxfit._report.user import AnyLogger, checked_loggers
 from nnxfit._steps.gradient import TrainStep
 
 
@@ -52,12 +53,14 @@ def fit(
     steps_per_call: int | None = None,
     progress: bool = True,
     engine: Literal["auto", "nnx.jit"] = "auto",
+    loggers: Iterable[AnyLogger] = (),
+    restore_best: bool = False,
 ) -> Run:
     """Trains the model in place, logs to TensorBoard, and keeps the best model for `load_ckpt`.
 
     Args:
         model: any NNX module. Its `__call__` may take `rngs`, a flag such as `train`, and several or named
-            inputs. Afterwards it holds the last state, and is in the mode that it came in.
+            inputs. Afterwards it holds the last state (see `restore_best`), and is in the mode that it came in.
         train_ds: a tuple or dict of whole arrays, an iterable of batches, or a function that returns one.
         test_ds: scored every `eval_freq` and at the last step. Without it, the final model is kept.
         optimizer: an `nnx.Optimizer`, whose `wrt` decides what trains; an optax transformation; or None for
@@ -69,7 +72,7 @@ def fit(
             `objective(model, batch, clock)`. None scores the loss, and accuracy where the labels are classes.
         eval_freq: a number of epochs, or a `Period`.
         log_name: the run's folders are named `<log_name>_<timestamp>`.
-        hparams: a dict, dataclass or namespace, for TensorBoard's HParams tab and `hparams.json`.
+        hparams: a dict, dataclass or namespace, for TensorBoard, the loggers and `list_runs`.
         batch_size: examples in a batch, over all devices. Arrays default to 128. For other data, giving it
             says that the items are single examples.
         train_step: `train_step(model, optimizer, batch, clock)` mutates in place and returns metrics.
@@ -88,6 +91,9 @@ def fit(
         progress: whether to print anything.
         engine: "nnx.jit" is the plain path: one step a call, under `nnx.jit`. "auto" is the fast one, except under
             `jax.disable_jit` or `jax.debug_nans`, or with a JAX that is newer than nnxfit knows.
+        loggers: any of `nnxfit.loggers.WandB`, `nnxfit.loggers.MLflow`, and objects with a method `log(row)`. Each
+            gets every row of the history once, also over a resume. One that fails gives a warning.
+        restore_best: whether to leave the model with the weights of `run.best`, in place of the last ones.
 
     Returns:
         The `Run`, with its history, its best model and its folders.
@@ -124,6 +130,8 @@ def fit(
         steps_per_call=None if steps_per_call is None else checks.whole("steps_per_call", steps_per_call),
         why_plain=checked.why_plain(engine),
         progress=progress,
+        loggers=checked_loggers(loggers),
+        restore_best=checked.flag("restore_best", restore_best),
     )
     with signals.during_setup():
         checked.require_agreement(model, settings)

@@ -4,20 +4,17 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 
-from nnxfit._base import cluster, devices, files, text
+from nnxfit._base import cluster, devices, text
 from nnxfit._base.graph import Graph, name_of
 from nnxfit._base.types import Json, Optimizers
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._fit.plan import Plan
 from nnxfit._fit.settings import Settings
-from nnxfit._report.jsonl import HPARAMS
 from nnxfit._steps.complete import named_optimizers
 
 _LATER = "from step "  # in hparams.json, the start of a key that holds what a resume changed
@@ -87,11 +84,8 @@ def changes_of_optimizer(there: Json, here: Json) -> list[str]:
     return [f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}"]
 
 
-def true_hparams(log_dir: Path, given: Mapping[str, Json], step: int, *, has_ended: bool) -> dict[str, Json]:
+def true_hparams(label: dict[str, Json], given: Mapping[str, Json], step: int, *, has_ended: bool) -> dict[str, Json]:
     """The hparams that a resumed run is labelled with: its first ones, and what was changed at which step."""
-    label = dict(given)
-    with suppress(FileNotFoundError, files.DamagedError):
-        label = files.read_json(log_dir / HPARAMS)
     in_force = {key: value for key, value in label.items() if not key.startswith(_LATER)}
     for key, later in label.items():
         in_force |= later if key.startswith(_LATER) and isinstance(later, dict) else {}

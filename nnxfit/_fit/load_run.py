@@ -5,25 +5,28 @@ from nnxfit._base.files import PathLike
 from nnxfit._checkpoint import runs
 from nnxfit._checkpoint.find import find
 from nnxfit._checkpoint.format import SavedCheckpoint
-from nnxfit._checkpoint.store import find_history
 from nnxfit._loop.period import Progress
 from nnxfit._loop.run import Run, view_of
 from nnxfit._loop.state import BestModel, RunState
 
 
 def load_run(path: PathLike) -> Run:
-    """A run's history, best score and status. Its `model` and `optimizer` are None.
+    """Reads a run's history, hparams, best score and status back from its folder.
 
     Args:
-        path: a run's folder under `log_dir` or `ckpt_dir`, or one of those roots for its newest run.
+        path: a run's folder under `log_dir` or `ckpt_dir`, a checkpoint or a file in it such as `run.best.path`, or
+            one of those roots for its newest run.
+
+    Returns:
+        A `Run` whose `model` and `optimizer` are None.
+
+    Example:
+        load_run("checkpoints").best.value
     """
-    given = files.as_path("path", path)
-    candidates = [given] if files.is_file(given / runs.RECORD) else runs.newest_first(given)
-    if (folder := next((each for each in candidates if files.is_file(each / runs.RECORD)), None)) is None:
-        raise FileNotFoundError(f"No run at {given}: expected a folder with {runs.RECORD}, or a root of such folders.")
+    folder = runs.find_run(files.as_path("path", path))
     record = runs.Record.read(folder)
     ckpt_dir, log_dir = (runs.follow(link, folder) for link in (record.ckpt_dir, record.log_dir))
-    history, done, epoch, best = find_history(folder, record), Progress(**record.done), record.epoch, record.best
+    history, done, epoch, best = runs.find_history(folder, record), Progress(**record.done), record.epoch, record.best
     kept = find(ckpt_dir, "best") if ckpt_dir else None
     if record.status == "running":  # still going, or killed: the record is from its start
         best = SavedCheckpoint(kept).about if kept else None
@@ -32,4 +35,5 @@ def load_run(path: PathLike) -> Run:
     best_model = (
         BestModel(best["metric"], best["value"], best["step"], best["epoch"], kept, best["mode"]) if best else None
     )
-    return view_of(RunState(None, None, done, epoch, record.status, history, best_model, ckpt_dir, log_dir))
+    hparams = runs.find_hparams(record, log_dir) or {}
+    return view_of(RunState(None, None, done, epoch, record.status, history, best_model, ckpt_dir, log_dir, hparams))

@@ -18,8 +18,8 @@ from nnxfit._base.types import Json
 from nnxfit._checkpoint import locks, runs, writer
 from nnxfit._checkpoint.format import SavedCheckpoint
 from nnxfit._checkpoint.model import fill
-from nnxfit._checkpoint.store import find_history
 from nnxfit._fit.identity import changes_of_job, changes_of_optimizer, changes_of_rounding, true_hparams, warn
+from nnxfit._fit.launch import with_this_launch
 from nnxfit._fit.load_run import load_run
 from nnxfit._fit.plan import Plan
 from nnxfit._fit.settings import Settings
@@ -38,11 +38,14 @@ class Start:
     """`name` is that of the run's folders, or None for a new run. `best_models` are the sound ones on disk."""
 
     record: runs.Record
-    hparams: dict[str, Json]
     point: ResumePoint
     name: str | None = None
     lock: locks.Lock | None = None  # on process 0
     best_models: Sequence[BestModel] = ()
+
+    @property
+    def hparams(self) -> dict[str, Json]:
+        return self.record.hparams or {}
 
 
 class _Chosen(NamedTuple):
@@ -66,7 +69,7 @@ def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack)
 
     chosen = cluster.on_leader(lock_and_choose) if settings.resume else None
     if root is None or chosen is None:
-        return Start(record, settings.hparams, ResumePoint())
+        return Start(replace(record, hparams=settings.hparams, launches=with_this_launch([], 0)), ResumePoint())
     name, points, earlier, after_divergence = chosen
     log_dir = settings.log_root and settings.log_root / name
     if points:
@@ -74,11 +77,16 @@ def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack)
         point = _load_newest_sound([root / name / each for each in points], load)
     else:
         point = _ended_without_a_point(plan, root / name, log_dir, identity)
-    hparams = settings.hparams
-    if log_dir and cluster.leads():
-        hparams = true_hparams(log_dir, hparams, point.done.steps, has_ended=point.ended is not None)
+    record, has_ended = replace(record, **earlier), point.ended is not None
+    label = cluster.on_leader(lambda: runs.find_hparams(record, log_dir))
+    hparams = true_hparams(
+        settings.hparams if label is None else label, settings.hparams, point.done.steps, has_ended=has_ended
+    )
+    launches = record.launches if has_ended else with_this_launch(record.launches, point.done.steps)
     outcome: dict[str, Json] = {"status": point.ended or "running", "done": point.done._asdict(), "epoch": point.epoch}
-    return Start(replace(record, **earlier, **outcome), hparams, point, name, lock, _best_models(root / name))
+    return Start(
+        replace(record, hparams=hparams, launches=launches, **outcome), point, name, lock, _best_models(root / name)
+    )
 
 
 def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
@@ -87,7 +95,8 @@ def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
     with suppress(FileNotFoundError, DamagedError):  # a resume point holds all that is needed
         record = runs.Record.read(folder)
     points, done = runs.checkpoints(folder, "resume", "step"), Progress(**record.done)
-    has_ended, kept = record.status in ("finished", "stopped"), {"created": record.created, "best": record.best}
+    has_ended = record.status in runs.ENDED
+    kept = {name: getattr(record, name) for name in ("created", "best", "hparams", "launches")}
     if _is_over(record.status, record.until, done, settings.until) and done.steps not in map(runs.step_of, points):
         return _Chosen(folder.name, [], kept, False)
     if points:
@@ -107,7 +116,7 @@ def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
 
 def _is_over(status: str | None, earlier_until: str, done: Progress, until: Period) -> bool:
     """Whether a run that ended has nothing left to do. A larger budget reopens one that stopped early too."""
-    return status in ("finished", "stopped") and (reached(until, done) or earlier_until == repr(until))
+    return status in runs.ENDED and (reached(until, done) or earlier_until == repr(until))
 
 
 def _unless_damaged(read: Callable[[], T]) -> T:
@@ -248,7 +257,7 @@ def _ended_without_a_point(plan: Plan, folder: Path, log_dir: Path | None, here:
         )
     fill(plan.model, best.path)
     warn(f"The run {text.short_path(folder)} has ended and kept no last state, so the model gets its best one.")
-    history = find_history(folder, record, log_dir)
+    history = runs.find_history(folder, record, log_dir)
     return ResumePoint(Progress(**record.done), record.epoch, record.status, record.until, history=history)
 
 

@@ -20,6 +20,7 @@ from nnxfit._checkpoint.storage import check_path
 from nnxfit._compat import jaxprs
 from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._loop.period import Period
+from nnxfit._report.user import AnyLogger
 
 _ORDER = "fit(model, train_ds, test_ds, optimizer, loss_fn, num_epochs, eval_step, ...)"
 
@@ -47,6 +48,8 @@ class Settings:
     steps_per_call: int | None
     why_plain: str | None
     progress: bool
+    loggers: list[AnyLogger]
+    restore_best: bool
 
     def __post_init__(self) -> None:
         if self.ckpt_root is not None:
@@ -120,6 +123,12 @@ def period(name: str, value: object) -> Period:
     return value
 
 
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {checks.brief(value)}.")
+    return bool(value)
+
+
 def best(value: object) -> Best:
     if value is not None and not isinstance(value, Best):
         raise TypeError(f"best must be a Best, such as Best('loss'), got {checks.brief(value)}.")
@@ -132,7 +141,7 @@ def callbacks(values: Iterable[AnyCallback] | AnyCallback) -> list[AnyCallback]:
         if not isinstance(value, AnyCallback):
             raise TypeError(
                 f"callbacks takes Callback, Evaluate, Checkpoint and EarlyStop, got {checks.brief(value)}. Wrap a "
-                "function as Callback(fn, every=Period(epochs=1)), and pass a Best as best=."
+                "function as Callback(fn, every=Period(epochs=1)), and pass a Best as best= and a logger in loggers=."
             )
         if isinstance(value, Callback):
             saved_state(value.fn)  # refuses, before any training, a state that could not be saved
@@ -150,7 +159,7 @@ def require_agreement(model: nnx.Module, settings: Settings) -> None:
     weights = 0
     for array in local:
         weights = zlib.crc32(devices.to_host([array])[0].tobytes(), weights)
-    shared = {k: v for k, v in vars(settings).items() if k not in ("evaluations", "hparams", "progress")} | {
+    shared = {k: v for k, v in vars(settings).items() if k not in ("evaluations", "hparams", "progress", "loggers")} | {
         "log_root": settings.log_root is not None,
         "callbacks": [
             (type(each).__name__, *(getattr(each, name, None) for name in ("every", "after", "max_batches")))

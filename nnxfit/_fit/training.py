@@ -1,15 +1,16 @@
 """Building the parts of a run, each from those before it, and running it."""
 
 import gc
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
-from nnxfit._base import cluster, files, text
+from nnxfit._base import cluster
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._callbacks.best import KeepBest
 from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.evaluate import Evaluator
 from nnxfit._callbacks.user import Callback
+from nnxfit._checkpoint.model import fill
 from nnxfit._checkpoint.shards import Copier
 from nnxfit._checkpoint.store import RunStore
 from nnxfit._engine.engine import Engine
@@ -20,19 +21,17 @@ from nnxfit._engine.state import TrainState
 from nnxfit._fit import resume
 from nnxfit._fit.actions import Criteria, make_actions
 from nnxfit._fit.identity import identity_of
+from nnxfit._fit.loggers import make_loggers
 from nnxfit._fit.plan import Plan
 from nnxfit._fit.settings import Settings
 from nnxfit._loop.checkpointer import Checkpointer
 from nnxfit._loop.feed import Feed
-from nnxfit._loop.loggers import Logger, Loggers
+from nnxfit._loop.loggers import Loggers
 from nnxfit._loop.loop import Loop
 from nnxfit._loop.period import as_period, fraction_done
 from nnxfit._loop.run import Run, view_of
 from nnxfit._loop.signals import Signals
 from nnxfit._loop.state import Boundary, MetricNames, RunState
-from nnxfit._report.console import Console
-from nnxfit._report.jsonl import JsonFiles
-from nnxfit._report.tensorboard import TensorBoard
 from nnxfit._steps.complete import named_optimizers
 from nnxfit.optim._spent import warn_if_spent
 
@@ -48,7 +47,8 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
         copier = Copier(engine.state.arrays)
         evaluator = _evaluator(plan, settings, engine, copier, signals, watch)
         criteria = Criteria.of(settings, plan.job.usual_metrics)
-        keep_best = KeepBest(settings.best.keep, criteria.best, evaluator, start.best_models, point)
+        holds = settings.restore_best and settings.ckpt_root is None
+        keep_best = KeepBest(settings.best.keep, criteria.best, evaluator, start.best_models, point, holds=holds)
         names: dict[str, list[str] | None] = {}
         if status == "running":
             # Most mistakes show here, while no folder has been made and no step taken.
@@ -66,7 +66,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
         )
         state = RunState(
             plan.model, plan.optimizer, point.done, point.epoch, status, list(point.history),
-            checkpointer.keep_best(keep_best.ranking()), store.ckpt_dir, store.log_dir,
+            checkpointer.keep_best(keep_best.ranking()), store.ckpt_dir, store.log_dir, start.hparams,
         )  # fmt: skip
         run = view_of(state)
 
@@ -75,16 +75,41 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             evaluator.prepare_short_batches()
 
         _free_flax_cycles()
-        loggers: list[Logger] = []
-        cluster.on_leader(lambda: loggers.extend(_loggers(plan, settings, start, criteria, store)))
-        Loop(
+        loggers: list[object] = []
+        cluster.on_leader(lambda: loggers.extend(make_loggers(plan, settings, start, criteria, store)))
+        loop = Loop(
             state, engine, Feed(source, point.cursor, engine, signals, watch),
             actions=make_actions(settings, criteria, keep_best, evaluator, engine, run, point.actions),
             checkpointer=checkpointer, loggers=Loggers(loggers),
             signals=signals, watch=watch, until=settings.until, rows_every=settings.eval_freq,
             pending=point.pending, while_waiting=prepare_short_batches, names=MetricNames(names),
-        ).run()  # fmt: skip
+        )  # fmt: skip
+        with _restoring_best(plan, state, keep_best) if settings.restore_best else nullcontext():
+            loop.run()
+    if state.pruned:
+        raise state.pruned
     return run
+
+
+@contextmanager
+def _restoring_best(plan: Plan, state: RunState, keep_best: KeepBest) -> Iterator[None]:
+    """After the run's last save, so that a resume goes on from the last weights."""
+
+    def restore() -> None:
+        if keep_best.held:
+            keep_best.held.put_into(plan.model, plan.layout)
+        elif state.best and state.best.path:
+            fill(plan.model, state.best.path)
+
+    try:
+        yield
+    except BaseException as error:
+        if state.best and not cluster.several():  # the other processes may be gone
+            with suppress(Exception):
+                restore()
+                error.add_note(f"The model now holds its best weights, from step {state.best.step:,}.")
+        raise
+    restore()
 
 
 def _free_flax_cycles() -> None:
@@ -121,23 +146,3 @@ def _evaluator(
         return float(fraction_done(settings.until, at.done, at.batches, steps))
 
     return Evaluator(engine, scorers, signals, fraction, copier)
-
-
-def _loggers(plan: Plan, settings: Settings, start: resume.Start, criteria: Criteria, store: RunStore) -> list[Logger]:
-    loggers: list[Logger] = []
-    point = start.point
-    if store.log_dir and store.log_folder:
-        first_new_step = point.done.steps + (point.done.steps > 0 and not point.pending)
-        loggers.append(JsonFiles(store.log_folder, start.hparams, point.history))
-        has_events = any(name.startswith("events.out.") for name in files.names_in(store.log_dir))
-        loggers.append(
-            TensorBoard(store.log_folder, start.hparams, () if has_events else point.history, first_new_step)
-        )
-    if settings.progress:
-        facts = {"devices": plan.layout.describe(), **plan.facts()}
-        facts |= {"engine": f"nnx.jit, one step a call, since {settings.why_plain}"} if settings.why_plain else {}
-        facts |= {"keeps": kept} if (kept := criteria.best.describe()) else {}
-        folders: dict[str, Path | None] = {"checkpoints": store.ckpt_dir, "logs": store.log_dir}
-        facts |= {name: text.short_path(folder) for name, folder in folders.items() if folder}
-        loggers.append(Console(facts, settings.until.epochs, ["train", *(each.name for each in settings.evaluations)]))
-    return loggers

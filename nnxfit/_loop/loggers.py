@@ -31,24 +31,27 @@ class Status:
 
 
 class Logger(Protocol):
-    """Gets each row of the history once, when it is finished. These further methods are called where they exist:
-
-    - `start(status)`, before the first step.
-    - `update(status)`, before each row and each `log_recent`.
-    - `log_recent(step, means)`, a few times a second, with the training metrics since the last such call.
-    - `log_images(step, images)`, with what callbacks have logged.
-    - `finish(status)`, on every way out, if `start` was called.
-
-    A run that resumes with no steps left may log its last step again. That row adds to the earlier one.
-    """
+    """A user's logger. It may also have `on_start(info)` and `on_end(status)`; see `_report/user.py`."""
 
     def log(self, row: Row) -> None: ...
 
 
 class Loggers:
-    """Calls the loggers, which only process 0 has. If one fails, every process hears of it."""
+    """Calls our own loggers, which only process 0 has. If one fails, every process hears of it.
 
-    def __init__(self, loggers: Sequence[Logger]) -> None:
+    Each has those that it needs of these methods:
+
+    - `start(status)`, before the first step.
+    - `update(status)`, before each row and each `log_recent`.
+    - `log(row)`, when a row of the history is finished. A run that resumes with no steps left may log its last step
+      again. That row adds to the earlier one.
+    - `log_step(row, media)`, with a row and the images, histograms and text of its step. Where there is only
+      media, the row has no more than the step and the epoch.
+    - `log_recent(step, means)`, a few times a second, with the training metrics since the last such call.
+    - `finish(status)`, on every way out.
+    """
+
+    def __init__(self, loggers: Sequence[object]) -> None:
         self._loggers = loggers
 
     def send(self, **calls: tuple[object, ...] | None) -> None:

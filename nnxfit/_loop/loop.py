@@ -17,7 +17,7 @@ from nnxfit._loop.loggers import Loggers, Status
 from nnxfit._loop.period import Period, Progress, crossed, fraction_done, reached, steps_to_next
 from nnxfit._loop.resume_point import PendingActions, ResumePoint
 from nnxfit._loop.signals import Interrupted, Signals
-from nnxfit._loop.state import Boundary, MetricNames, RunState
+from nnxfit._loop.state import ENDED, Boundary, MetricNames, RunState
 from nnxfit._loop.timer import Timer
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -130,14 +130,16 @@ class Loop:
         self._perform(Stage.EVALUATE, self._actions if at.is_last else due, at)
         self._perform(Stage.CALLBACK, due, at)
         self._perform(Stage.EARLY_STOP, due, at)
-        stops = not at.is_last and any(cluster.gather(run.stop_requested))
+        requests = cluster.gather(run.stop_requested)
+        stops = not at.is_last and any(requests)
         if stops:  # this step is then scored and saved as any last step is
             at.is_last = has_row = True
             at.record("train", train)
             self._perform(Stage.EVALUATE, [action for action in self._actions if action not in due], at)
         self._perform(Stage.RANK, due, at)
 
-        run.status = "stopped" if stops else "finished" if at.is_last else "running"
+        ending = "pruned" if "pruned" in requests else "stopped" if stops else "finished"
+        run.status = ending if at.is_last else "running"
         run.boundary = self._pending = self._before_actions = None
         if has_row:
             self._engine.reset_totals()
@@ -159,8 +161,8 @@ class Loop:
         history, row = self._run.history, {"step": at.done.steps, "epoch": at.epoch, **at.row}
         if at.row:
             history.append(history.pop() | row if history and history[-1]["step"] == row["step"] else row)
-        images = (at.done.steps, at.images) if at.images else None
-        self._loggers.send(update=(self._status(),), log=(dict(row),) if at.row else None, log_images=images)
+        whole = (dict(row), at.media) if at.row or at.media else None
+        self._loggers.send(update=(self._status(),), log=(dict(row),) if at.row else None, log_step=whole)
 
     def _report_recent(self, step: int, totals: Totals) -> None:
         """Looks at a call that has already finished, so the device is not held up."""
@@ -202,7 +204,7 @@ class Loop:
             return self._before_actions
         run, engine = self._run, self._engine
         point = ResumePoint(
-            run.done, run.epoch, run.status if run.status in ("finished", "stopped") else None, repr(self._until),
+            run.done, run.epoch, run.status if run.status in ENDED else None, repr(self._until),
             self._feed.cursor, engine.runner.looped, {each.key: each.state() for each in self._actions if each.key},
             self._pending, engine.totals if self._pending else self._totals(), run.history,
         )  # fmt: skip

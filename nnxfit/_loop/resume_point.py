@@ -33,7 +33,7 @@ class ResumePoint:
 
     done: Progress = field(default_factory=Progress)
     epoch: int = 0
-    ended: str | None = None  # "finished" or "stopped"
+    ended: str | None = None  # "finished", "stopped" or "pruned"
     until: str = ""
     cursor: Cursor = field(default_factory=Cursor)
     looped: bool | None = None

@@ -1,6 +1,6 @@
 """A run, as callbacks and the caller of `fit` see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -10,14 +10,16 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, Row
-from nnxfit._base.types import Metric, Node, Optimizers
+from nnxfit._base.types import Json, Metric, Node, Optimizers
 from nnxfit._loop.curves import draw_curves
+from nnxfit._loop.media import Media, histogram_of
 from nnxfit._loop.state import BestModel, RunState
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 T = TypeVar("T")
+Loggable = jax.typing.ArrayLike | Sequence[float] | str
 
 _MAX_METRIC_NAME = 200
 
@@ -40,7 +42,8 @@ class Run:
         epoch: the epoch of the latest step, from 1.
         metrics: the latest value of every metric, under names such as "train/loss" and "test/accuracy".
         history: a flat dict for each step at which something was measured: the rows of `metrics.jsonl`.
-        status: "running", "finished", "stopped" (early), "interrupted", "diverged" or "failed".
+        status: "running", "finished", "stopped" (early), "pruned" (by Optuna), "interrupted", "diverged" or "failed".
+        hparams: those given to `fit`, as nested plain data.
         ckpt_dir: this run's own folder of checkpoints, or None.
         log_dir: this run's own folder of logs, or None.
         timing: the seconds that this call of `fit` spent on each activity.
@@ -53,6 +56,7 @@ class Run:
     epoch = _Shown[int]()
     metrics = _Shown[dict[str, Metric]]()
     history = _Shown[list[Row]]()
+    hparams = _Shown[dict[str, Json]]()
     status = _Shown[str]()
     ckpt_dir = _Shown[Path | None]()
     log_dir = _Shown[Path | None]()
@@ -80,11 +84,15 @@ class Run:
             self._state.wait_for_best()
         return self._state.best
 
-    def log(self, values: Mapping[str, jax.typing.ArrayLike] | None = None, /, **named: jax.typing.ArrayLike) -> None:
-        """From a callback, logs scalars and images at the present step.
+    def log(self, values: Mapping[str, Loggable] | None = None, /, **named: Loggable) -> None:
+        """From a callback, logs numbers, images, histograms and text at the present step.
 
-        Scalars go to the history and TensorBoard. Images, shaped (H, W), (H, W, C) or (N, H, W, C), as
-        uint8 or as floats in [0, 1], go to TensorBoard.
+        A number goes to the history and to every logger. The rest go to TensorBoard, W&B and MLflow: a string as
+        text, an array of one axis as a histogram of its finite values, and an array shaped (H, W), (H, W, C) or
+        (N, H, W, C), of uint8 or of floats in [0, 1], as an image.
+
+        Example:
+            run.log(sparsity=0.9, weights=kernel.ravel(), samples=images[:16], story="Once upon a time")
         """
         if (at := self._state.boundary) is None:
             raise RuntimeError("run.log works inside a callback, while the run is going.")
@@ -94,21 +102,15 @@ class Run:
                     f"A logged name must be a string of 1 to {_MAX_METRIC_NAME} characters, other than 'step' and "
                     f"'epoch', got {checks.brief(name)}."
                 )
-            array = np.array(value)
-            is_image = array.ndim == 2 or (array.ndim in (3, 4) and array.shape[-1] in (1, 3, 4))
-            if array.dtype.kind not in "biufV" or not array.size or (array.size > 1 and not is_image):
-                raise ValueError(
-                    f"{name!r} must be a number, or an image shaped (H, W), (H, W, C) or (N, H, W, C) with 1, 3 or "
-                    f"4 channels, got {checks.brief(value)} of shape {array.shape}."
-                )
-            if array.size == 1:
-                at.log(name, float(array.item()))
+            item = _as_logged(name, value)
+            if isinstance(item, float):
+                at.log(name, item)
             else:
-                at.images[name] = array
+                at.media[name] = item
 
     def stop(self) -> None:
         """From a callback, ends the run at the present step, which is scored and saved as any last step is."""
-        self._state.stop_requested = True
+        self._state.stop_requested = self._state.stop_requested or "stopped"
 
     def plot(self, path: PathLike | None = None) -> "Figure":
         """Draws the curves, marks the best step, and returns the matplotlib figure. Needs the extra `plot`.
@@ -122,7 +124,24 @@ class Run:
         return f"Run(status={self.status!r}, step={self.step}, epoch={self.epoch}, best={self._state.best})"
 
 
+def _as_logged(name: str, value: Loggable) -> float | Media:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    array = np.array(value)
+    is_image = array.ndim == 2 or (array.ndim in (3, 4) and array.shape[-1] in (1, 3, 4))
+    if array.dtype.kind not in "biufV" or not array.size or not (array.size == 1 or array.ndim == 1 or is_image):
+        raise ValueError(
+            f"{name!r} must be a number, a string, an array of one axis for a histogram, or an image shaped (H, W), "
+            f"(H, W, C) or (N, H, W, C) with 1, 3 or 4 channels, got {checks.brief(value)} of shape {array.shape}."
+        )
+    return float(array.item()) if array.size == 1 else array if is_image else histogram_of(array)
+
+
 def view_of(state: RunState) -> Run:
     run = Run()
     run._state = state  # noqa: SLF001
     return run
+
+
+def prune(run: Run, error: Exception) -> None:
+    run._state.stop_requested, run._state.pruned = "pruned", error  # noqa: SLF001

@@ -10,8 +10,10 @@ from flax import nnx
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import add_uniquely
-from nnxfit._base.types import Metric, Optimizers
+from nnxfit._base.types import Json, Metric, Optimizers
+from nnxfit._checkpoint.runs import ENDED as ENDED
 from nnxfit._checkpoint.shards import Tree
+from nnxfit._loop.media import Media
 from nnxfit._loop.period import Progress
 
 
@@ -63,7 +65,7 @@ class Boundary:
     names: MetricNames
     is_last: bool = False
     row: Row = field(default_factory=dict)
-    images: dict[str, np.ndarray] = field(default_factory=dict)
+    media: dict[str, Media] = field(default_factory=dict)
     ranking: Ranking | None = None
     callback: str = ""  # the one that is running
     _logged_by: dict[str, str] = field(default_factory=dict)
@@ -92,9 +94,11 @@ class RunState:
     best: BestModel | None = None
     ckpt_dir: Path | None = None
     log_dir: Path | None = None
+    hparams: dict[str, Json] = field(default_factory=dict)
     timing: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, Metric] = field(init=False)
-    stop_requested: bool = False
+    stop_requested: str = ""  # "stopped" or "pruned"
+    pruned: Exception | None = None  # Optuna's, which `fit` raises again when the run has ended
     boundary: Boundary | None = None  # set while the actions of a step run
     wait_for_best: Callable[[], None] | None = None  # set while checkpoints are written in the background
 

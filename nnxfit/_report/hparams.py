@@ -9,11 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
 from nnxfit._base.checks import brief
-from nnxfit._base.graph import is_key
 from nnxfit._base.types import Json
 
 MAX_DEPTH = 32
@@ -23,6 +19,12 @@ MAX_TEXT = 100_000
 
 def plain(hparams: object) -> dict[str, Json]:
     """Nested JSON data. What JSON cannot hold becomes text."""
+    # The `nnxfit` command imports this module, and must not wait for JAX.
+    import jax
+    import numpy as np
+
+    from nnxfit._base.graph import is_key
+
     budget = MAX_VALUES
 
     def convert(value: Any, depth: int) -> Json:

@@ -7,10 +7,9 @@ from pathlib import Path
 from nnxfit._base import files
 from nnxfit._base.files import Row
 from nnxfit._base.types import Json
-from nnxfit._checkpoint.format import HISTORY
+from nnxfit._checkpoint.names import HISTORY
+from nnxfit._checkpoint.runs import HPARAMS
 from nnxfit._loop.loggers import Status
-
-HPARAMS = "hparams.json"
 
 
 class JsonFiles:

@@ -20,7 +20,7 @@ from nnxfit.data._batches import is_whole_set
 
 Build = Callable[[Setting], object]
 
-_ENDED = ("finished", "stopped", "diverged")
+_ENDED = (*runs.ENDED, "diverged")
 _SET_BY_THE_SWEEP = ("model", "log_name", "hparams", "seed", "resume")
 _MUST_STAY = ("num_epochs", "until", "batch_size", "eval_freq", "best")
 _SECONDS_BETWEEN_LOOKS = 1.0

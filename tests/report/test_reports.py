@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from helpers import Net, blobs, in_batches, quiet_fit, scalars
+from helpers import Net, blobs, in_batches, python, quiet_fit, scalars
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
@@ -151,3 +151,43 @@ def test_the_parameter_table():
     kernel = np.asarray(model.hidden.kernel[...])
     assert "(6, 500)" in line and "3,000" in line
     assert list(map(float, line.split()[-2:])) == pytest.approx([kernel.mean(), kernel.std()], rel=1e-2)
+
+
+def test_histograms_text_and_vector_metrics_reach_tensorboard():
+    def eval_step(model, batch):
+        arrays = {"few": jnp.arange(3.0), "many": jnp.arange(200.0), "matrix": jnp.eye(3)}
+        return {"loss": 1.0} | {name: nnxfit.metrics.summed(lambda total: total, x) for name, x in arrays.items()}
+
+    values = np.r_[np.random.default_rng(0).standard_normal(500), np.nan]
+    log = Callback(lambda run: run.log(spread=values, flat=[2.0, 2.0], story="# a\n<b>"), every=1)
+    run = quiet_fit(Net(), DATA, DATA, num_epochs=1, eval_step=eval_step, callbacks=[log])
+    events = EventAccumulator(str(run.log_dir)).Reload()
+    spread, flat, many = (events.Histograms(tag)[0].histogram_value for tag in ("spread", "flat", "test/many"))
+    counts, edges = np.histogram(values[:-1], 30)
+    np.testing.assert_allclose([spread.bucket, spread.bucket_limit], [counts, edges[1:]])
+    assert (flat.num, flat.min, many.num) == (2, 2, 200) and events.Images("test/matrix")[0].width == 3
+    assert events.Tensors("story")[0].tensor_proto.string_val == [b"    # a\n    <b>"]
+    assert [scalars(run.log_dir)[f"test/few/{i}"] for i in range(3)] == [[(1, x)] for x in run.history[0]["test/few"]]
+    assert "spread" not in run.history[0]
+
+
+@pytest.mark.slow
+def test_a_notebook_shows_a_plot_once():
+    pytest.importorskip("IPython")
+    folder = quiet_fit(Net(), DATA, num_epochs=2).log_dir
+    script = f"""
+import nnxfit
+from IPython.core.interactiveshell import InteractiveShell
+shell, shown = InteractiveShell.instance(), []
+shell.enable_gui = lambda gui: None
+shell.run_line_magic("matplotlib", "inline")
+shell.display_formatter.active_types = shell.display_formatter.format_types
+shell.display_pub.publish = lambda data, *_, **__: shown.append("image/png" in data)
+shell.displayhook.write_format_data = shell.display_pub.publish
+shell.user_ns["runs"] = nnxfit.list_runs({str(folder)!r})
+for cell in ("runs.plot()", "figure = runs.plot()", "runs.plot('a.png')"):
+    shell.run_cell(cell).raise_error()
+    assert shown == [True], (cell, shown)
+    shown.clear()
+"""
+    python("-c", script, IPYTHONDIR="ipython")

@@ -1,0 +1,43 @@
+"""What is logged beside numbers, and never enters the history: images, histograms and text."""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+_BUCKETS = 30
+
+
+class Histogram(NamedTuple):
+    """`counts[i]` values lie between `edges[i]` and `edges[i + 1]`. The edges are finite and never fall."""
+
+    edges: np.ndarray
+    counts: np.ndarray
+
+
+Media: TypeAlias = np.ndarray | Histogram | str
+
+
+def histogram_of(values: np.ndarray) -> Histogram:
+    """Of the finite values, in buckets of equal width."""
+    finite = (values := values.astype(np.float64))[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    if low == high:
+        return Histogram(np.array([low, high]), np.array([finite.size]))
+    counts, edges = np.histogram(finite, np.unique(np.linspace(low, high, _BUCKETS + 1)))
+    return Histogram(edges, counts)
+
+
+def as_picture(image: np.ndarray) -> np.ndarray:
+    """One uint8 RGB or RGBA picture. A batch becomes a grid."""
+    if image.dtype != np.uint8:
+        image = (np.clip(np.nan_to_num(image.astype(np.float32)), 0, 1) * 255).round().astype(np.uint8)
+    batch = image[None, ..., None] if image.ndim == 2 else image[None] if image.ndim == 3 else image
+    count, height, width, channels = batch.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = np.pad(batch, [(0, rows * columns - count), (0, 0), (0, 0), (0, 0)]).reshape(
+        rows, columns, *batch.shape[1:]
+    )
+    grid = cells.swapaxes(1, 2).reshape(rows * height, columns * width, channels)
+    return np.repeat(grid, 3, axis=-1) if channels == 1 else grid

@@ -1,0 +1,99 @@
+"""The curves and media that TensorBoard and the trackers all get."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nnxfit._base.files import Row
+from nnxfit._base.text import printable
+from nnxfit._loop.loggers import Status
+from nnxfit._loop.media import Media, as_picture, histogram_of
+
+_SECONDS_BETWEEN_LIVE_POINTS = 1.0
+_MAX_CURVES_OF_A_VECTOR = 100
+
+
+class Point(NamedTuple):
+    """What is drawn at one step. Its images are uint8 RGB or RGBA, and a live point has no epoch."""
+
+    step: int
+    epoch: int | None
+    scalars: dict[str, float]
+    media: dict[str, Media]
+    time: float
+
+
+class Series:
+    """A logger that turns rows, recent means and the status into points, for its subclass to write."""
+
+    def __init__(self) -> None:
+        self._status, self._live_at, self._mark = Status(), -math.inf, (0, 0.0)
+        self._tags: dict[tuple[str, str], str] = {}
+        self._taken: set[str] = set()
+
+    def write(self, point: Point) -> None:
+        raise NotImplementedError
+
+    def start(self, status: Status) -> None:
+        self._mark = (status.done.samples, 0.0)
+
+    def update(self, status: Status) -> None:
+        self._status = status
+
+    def log_step(self, row: Row, media: Mapping[str, Media]) -> None:
+        point = self.point_of(row)
+        own = {"train/examples_per_second": self._throughput()} if any(k.startswith("train/") for k in row) else {}
+        if (best := self._status.best) and best.metric and best.metric in row and best.value is not None:
+            own["metric/" + best.metric.split("/", 1)[-1]] = best.value
+        point.scalars.update({self._tag("own", name): value for name, value in own.items()})
+        for name, item in media.items():
+            point.media[self._tag(type(item).__name__, name)] = (
+                as_picture(item) if isinstance(item, np.ndarray) else item
+            )
+        self.write(point)
+
+    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
+        if time.monotonic() - self._live_at >= _SECONDS_BETWEEN_LIVE_POINTS:
+            self._live_at = time.monotonic()
+            scalars = {self._tag("own", f"live/{name}"): float(value) for name, value in means.items()}
+            self.write(Point(step, None, scalars, {}, time.time()))
+
+    def point_of(self, row: Row) -> Point:
+        """A short vector becomes a curve for each entry, a matrix an image, and any other array a histogram."""
+        point = Point(row["step"], row["epoch"], {}, {}, time.time())
+        for name, value in row.items():
+            if not isinstance(value, list):
+                if name not in ("step", "epoch"):
+                    point.scalars[self._tag("row", name)] = float(value)
+            elif (array := np.array(value, np.float64)).ndim == 1 and array.size <= _MAX_CURVES_OF_A_VECTOR:
+                point.scalars.update({self._tag("entry", f"{name}/{i}"): float(x) for i, x in enumerate(array)})
+            elif array.size:
+                point.media[self._tag("array", name)] = _shaded(array) if array.ndim == 2 else histogram_of(array)
+        return point
+
+    def _throughput(self) -> float:
+        """Examples a second since the last row, over the time spent stepping and waiting for data."""
+        timing = self._status.timing
+        now = (self._status.done.samples, timing.get("stepping", 0) + timing.get("waiting for data", 0))
+        (samples, seconds), self._mark = self._mark, now
+        return (now[0] - samples) / max(now[1] - seconds, 1e-9)
+
+    def _tag(self, source: str, name: str) -> str:
+        """Two series never share a tag, even where the user's name is one of ours."""
+        if (source, name) not in self._tags:
+            tag = printable(name)
+            while tag in self._taken:
+                tag += "'"
+            self._taken.add(tag)
+            self._tags[source, name] = tag
+        return self._tags[source, name]
+
+
+def _shaded(matrix: np.ndarray) -> np.ndarray:
+    """From black for zero, or for the lowest value below it, to white for the highest."""
+    matrix = np.nan_to_num(matrix, posinf=0, neginf=0)
+    matrix -= min(matrix.min(), 0)
+    return as_picture(matrix / (matrix.max() or 1))

@@ -1,0 +1,163 @@
+"""Feeding an experiment tracker from a thread, so that a slow or broken one never holds the run up."""
+
+import importlib
+import itertools
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+from nnxfit._base.files import Row
+from nnxfit._base.text import printable
+from nnxfit._base.types import Json
+from nnxfit._loop.loggers import Status
+from nnxfit._report.series import Point, Series
+
+SECONDS_OF_PATIENCE = 30.0  # with a tracker that makes no progress
+_SECONDS_OF_PATIENCE_AFTER_A_SIGNAL = 10.0
+_MAX_SECONDS_BETWEEN_TRIES = 60.0
+_POINTS_AT_ONCE = 200
+_MAX_WAITING_WITH_MEDIA = 1000
+
+
+class RunInfo(NamedTuple):
+    """What a logger learns at the start. `id` and `name` stay the same over resumes."""
+
+    id: str
+    name: str
+    hparams: dict[str, Json]
+    launch: dict[str, Json]
+
+
+class TrackerRun(Protocol):
+    """One run in a tracker. Each method may fail, or take long."""
+
+    def connect(self) -> None:
+        """Finds or makes the run, and learns which steps it has. It is called again after a failure."""
+
+    def send(self, points: Sequence[Point]) -> None:
+        """Leaves out what the run has already."""
+
+    def end(self, status: Status) -> None: ...
+
+
+def import_extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"This logger needs nnxfit's extra {name!r}: {error}.") from error
+
+
+class Names:
+    """Gives each name one that a tracker accepts, and that no other has.
+
+    Args:
+        accepted: gives the nearest name that the tracker accepts beside those that are taken.
+    """
+
+    def __init__(self, accepted: Callable[[str, set[str]], str], reserved: Iterable[str] = ()) -> None:
+        self._accepted, self._taken = accepted, set(reserved)
+        self._given: dict[str, str] = {}
+
+    def rename(self, values: dict[str, Json]) -> dict[str, Json]:
+        new = [name for name in values if name not in self._given]
+        for name in sorted(new, key=lambda name: self._accepted(name, self._taken) != name):  # sound names go first
+            base = free = self._accepted(name, self._taken)
+            for number in itertools.count(2):
+                if free not in self._taken:
+                    break
+                free = self._accepted(f"{base}_{number}", self._taken) if len(base) < 150 else f"{base}_{number}"
+            self._taken.add(free)
+            self._given[name] = free
+        return {self._given[name]: value for name, value in values.items()}
+
+
+class Tracker(Series):
+    """A logger. It sends the `history` too, so that the tracker gets what it missed before a resume."""
+
+    def __init__(self, name: str, run: TrackerRun, history: Sequence[Row]) -> None:
+        super().__init__()
+        self._name, self._run = name, run
+        self._waiting = deque(map(self.point_of, history))
+        self._ending: Status | None = None
+        self._wake, self._ends = threading.Event(), threading.Event()
+        self._busy_since: float | None = None
+        self._problem, self._warned = "", False
+        self._thread = threading.Thread(target=self._work, name="nnxfit-tracker", daemon=True)
+
+    def start(self, status: Status) -> None:
+        super().start(status)
+        self._thread.start()
+
+    def write(self, point: Point) -> None:
+        if point.epoch is not None or not self._waiting:  # live points are not worth a queue
+            self._waiting.append(point if len(self._waiting) < _MAX_WAITING_WITH_MEDIA else point._replace(media={}))
+            self._wake.set()
+        self._look(SECONDS_OF_PATIENCE)
+
+    def finish(self, status: Status) -> None:
+        self._ending = status
+        self._ends.set()
+        self._wake.set()
+        patience = SECONDS_OF_PATIENCE
+        if status.status == "interrupted":
+            patience = min(patience, _SECONDS_OF_PATIENCE_AFTER_A_SIGNAL)
+        while self._thread.is_alive() and not self._is_stuck(patience):
+            self._thread.join(0.05)
+        self._look(patience)
+
+    def _is_stuck(self, patience: float) -> bool:
+        return (since := self._busy_since) is not None and time.monotonic() - since > patience
+
+    def _look(self, patience: float) -> None:
+        """Warns from the run's own thread, where the user's filters apply."""
+        problem = self._problem or (f"has not answered for {patience:.0f} s" if self._is_stuck(patience) else "")
+        if problem and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self._name} {problem}. The run is not affected. The tracker is tried again until the run ends, and "
+                "the same call with resume=True sends it the rows that it still lacks.",
+                stacklevel=1,
+            )
+
+    def _work(self) -> None:
+        is_connected, pause = False, 1.0
+        while True:
+            self._wake.clear()
+            ending, self._busy_since = self._ending, time.monotonic()
+            try:
+                if not is_connected:
+                    self._run.connect()
+                    is_connected = True
+                elif self._waiting:
+                    self._send_some()
+                    pause = 1.0
+                elif ending:
+                    self._run.end(ending)
+                    self._busy_since = None
+                    return
+                else:
+                    self._busy_since = None
+                    self._wake.wait()
+            except Exception as error:
+                self._problem = self._problem or printable(f"failed ({type(error).__name__}: {error!s:.300})")
+                is_connected, self._busy_since = False, None
+                if ending and pause == 0:
+                    return
+                self._ends.wait(pause)
+                pause = 0 if ending else min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES)
+
+    def _send_some(self) -> None:
+        """Media is tried once, so that an image which the tracker refuses cannot block the numbers."""
+        points = []
+        for i in range(min(len(self._waiting), _POINTS_AT_ONCE)):
+            points.append(point := self._waiting[i])
+            if point.media:
+                self._waiting[i] = point._replace(media={})
+                break
+        self._run.send(points)
+        for _ in points:
+            self._waiting.popleft()
