@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nnxfit._callbacks.early_stop import EarlyStop
     from nnxfit._callbacks.evaluate import Evaluate
     from nnxfit._callbacks.user import Callback
+    from nnxfit._callbacks.watch import Watch
     from nnxfit._checkpoint.model import load_ckpt, save_ckpt
     from nnxfit._engine.fsdp import fsdp
     from nnxfit._export import export
@@ -39,6 +40,7 @@ __all__ = [
     "Mean",
     "Period",
     "Run",
+    "Watch",
     "data",
     "eval_step",
     "evaluate",
@@ -71,6 +73,7 @@ _MODULE_OF = {
     "EarlyStop": "_callbacks.early_stop",
     "Evaluate": "_callbacks.evaluate",
     "Callback": "_callbacks.user",
+    "Watch": "_callbacks.watch",
     "load_ckpt": "_checkpoint.model",
     "save_ckpt": "_checkpoint.model",
     "fsdp": "_engine.fsdp",

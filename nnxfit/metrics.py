@@ -4,7 +4,8 @@ A step returns these metrics in its dict. Their sums build up on the device, and
 for each evaluation or history row, so they do not depend on the batch size.
 """
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
@@ -17,10 +18,14 @@ from nnxfit._base import checks
 from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.types import Metric, PyTree
-from nnxfit._steps import classes
-from nnxfit._steps.readings import Sum, Tally, widen
+from nnxfit._steps import classes, roc, smoothed
+from nnxfit._steps.readings import Sum, Tally, scalar_loss, standing_for, widen
+from nnxfit._steps.supervised import heads
 
-__all__ = ["confusion_matrix", "l1", "macro_f1", "mse", "psnr", "snr", "summed", "tally"]
+__all__ = [
+    "auroc", "confusion_matrix", "cross_entropy", "iou", "l1", "macro_f1", "mse", "perplexity", "precision", "psnr",
+    "recall", "snr", "summed", "tally", "top_k",
+]  # fmt: skip
 
 _Finish = Callable[[np.ndarray], np.ndarray]
 
@@ -88,15 +93,131 @@ def macro_f1(logits: jax.Array, labels: jax.Array) -> Sum:
 
     Labels that are no class, or that the job's loss leaves out, do not count.
     """
+    return _of_each_class(logits, labels, lambda hits, true, predicted: 2 * hits / (true + predicted), per_class=False)
+
+
+def precision(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
+    """The share of a class's predictions that are right, or 0 if it has none, as the mean over the classes or tags.
+
+    Classes count as in `macro_f1`. With `per_class`, it is a vector, with NaN for those that never occur.
+
+    >>> def eval_step(model, batch):
+    ...     return {"precision": precision(model(batch[0]), batch[1], per_class=True)}
+    """
+    return _of_each_class(logits, labels, lambda hits, true, predicted: hits / predicted, per_class)
+
+
+def recall(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
+    """The share of a class's examples that are found, or 0 if it has none. The rest is as for `precision`."""
+    return _of_each_class(logits, labels, lambda hits, true, predicted: hits / true, per_class)
+
+
+def iou(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
+    """Intersection over union, of all the whole set's pixels at once. The rest is as for `precision`."""
+    return _of_each_class(logits, labels, lambda hits, true, predicted: hits / (true + predicted - hits), per_class)
+
+
+def top_k(logits: jax.Array, labels: jax.Array, k: int = 5) -> Sum:
+    """The share of labels that are among the `k` highest logits. Of equal logits, the first is the higher.
+
+    Labels count as in `macro_f1`. It is NaN where examples have several tags.
+
+    >>> def eval_step(model, batch):
+    ...     return {"top_3": top_k(model(batch[0]), batch[1], k=3)}
+    """
+    form, k = classes.require_form(logits, labels), checks.whole("k", k)
+    if form == "binary" or k > logits.shape[-1]:
+        raise ValueError(f"top_k needs a logit for each class, and k={k} or more of them, got shape {logits.shape}.")
+    _, true, counted = classes.compare(logits, labels, form)
+    offset = jnp.arange(logits.shape[-1]) - true[..., None]
+    own = jnp.where(offset == 0, logits, 0).sum(-1, keepdims=True)
+    ahead = (~(logits <= own) | ((logits == own) & (offset < 0))).sum(-1)  # NaN is ahead of everything
+    tags = classes.rows_of_tags(labels) if form == "one-hot" else 0
+    return summed(
+        lambda hits, n, tags: np.nan if tags else hits / n, (counted & (ahead < k)).sum(), counted.sum(), tags
+    )
+
+
+def auroc(outputs: jax.Array, labels: jax.Array) -> Tally:
+    """The area under the ROC curve. It is exact for small sets, and within 1e-3 for any.
+
+    Args:
+        outputs: logits or probabilities. One output is the score of class 1. Of several classes, each is scored
+            against the rest by its probability, and each tag by its own output.
+        labels: they count as in `macro_f1`.
+
+    Returns:
+        The mean over the classes or tags that have both positive and negative examples, or NaN if none has.
+
+    >>> def eval_step(model, batch):
+    ...     return {"auroc": auroc(model(batch[0]), batch[1])}
+    """
+    return roc.tally(outputs, labels)
+
+
+def perplexity(logits: jax.Array, labels: jax.Array) -> Sum:
+    """The exponential of the whole set's mean cross-entropy, over the labels that count as in `macro_f1`.
+
+    Each output goes with the label at its own position. A `loss_fn` gets a language model's labels that way.
+
+    >>> def loss_fn(logits, labels):
+    ...     return cross_entropy(smoothing=0.1)(logits, labels), {"perplexity": perplexity(logits, labels)}
+    """
+    form = classes.known_form(logits, labels)
+    losses, counted = classes.cross_entropy(logits, labels, form)[0], classes.compare(logits, labels, form).counted
+    mean = classes.weighted_mean(losses, counted, None)
+    return summed(lambda total, count: np.exp(total / count), mean.total, mean.count)
+
+
+def cross_entropy(
+    *, smoothing: float = 0.0, class_weights: Sequence[float] | jax.typing.ArrayLike | None = None, ignore: int = -100
+) -> Callable[[PyTree, jax.Array], jax.Array]:
+    """Makes a `loss_fn` that equals PyTorch's `cross_entropy`, with the classes on the last axis.
+
+    Args:
+        smoothing: the part of each target that is spread evenly over all classes.
+        class_weights: a weight for each class. A single logit, or a tag, has the two classes 0 and 1.
+        ignore: a label to leave out of the loss and of the class metrics. -100 is left out in any case.
+
+    Returns:
+        A function of logits and labels, which may be class numbers, one-hot rows or probabilities.
+
+    >>> loss_fn = cross_entropy(smoothing=0.1, class_weights=[1, 3], ignore=255)
+    >>> round(float(loss_fn(jnp.array([[2.0, 0.0], [5.0, 1.0]]), jnp.array([0, 255]))), 4)
+    0.4396
+    """
+    if not isinstance(smoothing, numbers.Real) or not 0 <= smoothing < 1:
+        raise ValueError(f"smoothing must be at least 0 and below 1, such as 0.1, got {checks.brief(smoothing)}.")
+    if not isinstance(ignore, numbers.Integral):
+        raise TypeError(f"ignore must be one label, such as 255, got {checks.brief(ignore)}.")
+    weights = None if class_weights is None else np.asarray(class_weights)
+    if weights is not None and not (
+        weights.ndim == 1 and weights.dtype.kind in "iuf" and np.isfinite(weights).all() and (weights >= 0).all()
+    ):
+        raise ValueError(f"class_weights must be a list of a finite weight of 0 or more for each class, got {weights}.")
+
+    def cross_entropy(logits: PyTree, labels: jax.Array) -> jax.Array:
+        logits, labels = heads(logits, jnp.asarray(labels))[""]
+        mean = smoothed.cross_entropy(logits, labels, float(smoothing), weights, int(ignore))
+        return standing_for(scalar_loss(mean), mean)
+
+    return cross_entropy
+
+
+def _of_each_class(logits: jax.Array, labels: jax.Array, score: Callable[..., np.ndarray], per_class: bool) -> Sum:
+    """`score(hits, true, predicted)` gets the whole set's counts for each class or tag."""
     form, zeros = classes.require_form(logits, labels), jnp.zeros(classes.count_classes(logits.shape), jnp.int32)
     predicted, true, counted = (unsplit(x).ravel() for x in classes.compare(logits, labels, form))
-    hits = zeros.at[true].add(counted & (predicted == true))
-    mentions = zeros.at[true].add(counted).at[predicted].add(counted)
+    counts = [zeros.at[true].add(counted & (predicted == true)), *(zeros.at[x].add(counted) for x in (true, predicted))]
+
+    def finish(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        scores, occurs = np.nan_to_num(score(hits, true, predicted)), true + predicted > 0
+        return np.where(occurs, scores, np.nan) if per_class else scores[occurs].sum() / occurs.sum()
 
     def of_tags(matrices: np.ndarray) -> np.ndarray:
-        return _mean_f1(matrices[:, 1, 1], matrices[:, 1].sum(-1) + matrices[:, :, 1].sum(-1))
+        return finish(matrices[:, 1, 1], matrices[:, 1].sum(-1), matrices[:, :, 1].sum(-1))
 
-    return _for_classes_or_tags(logits, labels, jnp.stack([hits, mentions]), lambda sums: _mean_f1(*sums), of_tags)
+    return _for_classes_or_tags(logits, labels, jnp.stack(counts), lambda sums: finish(*sums), of_tags)
 
 
 def _for_classes_or_tags(
@@ -113,10 +234,6 @@ def _for_classes_or_tags(
         sums,
         jnp.stack(cells, axis=-1).reshape(-1, 2, 2),
     )
-
-
-def _mean_f1(hits: np.ndarray, mentions: np.ndarray) -> np.ndarray:
-    return np.sum(2 * hits[mentions > 0] / mentions[mentions > 0]) / np.sum(mentions > 0)
 
 
 def _whole_if_unweighted(counts: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from nnxfit._base.text import some
 
 _LOWER = re.compile(r"loss|error|entropy|perplexity|\b(r?mse|mae|l1|l2|nll|kl|ppl|bpc|err|wer|cer|fid)\b")
 _HIGHER = re.compile(
-    r"accuracy|precision|recall|reward|\b(acc|f1|p?snr|ssim|auc|auroc|m?iou|dice|bleu|r2|elbo|top\d*)\b"
+    r"accuracy|precision|recall|reward|jaccard|\b(acc|f1|p?snr|ssim|auc|auroc|m?iou|dice|bleu|r2|elbo|top(\d*|k))\b"
 )
 
 
@@ -94,5 +94,6 @@ class Criterion:
 
 def _mode_of(name: str) -> str | None:
     words = re.sub(r"[\W_]+", " ", name.partition("/")[2].lower() or name.lower())
+    words = re.sub(r"\btop ?(\d+|k) (?=err)", "", words)
     lower, higher = bool(_LOWER.search(words)), bool(_HIGHER.search(words))
     return None if lower == higher else "min" if lower else "max"

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     sums: jax.Array
     latest: jax.Array
     finite: jax.Array
-    tally_inputs: list[dict[str, PyTree]]
+    tally_inputs: list[tuple[dict[str, PyTree], jax.Array | None]]  # each with whether it counts
 
 
 class Totals(NamedTuple):
@@ -31,7 +31,7 @@ class Totals(NamedTuple):
     high: Leaf
     low: Leaf
     latest: Leaf
-    failed_at: Leaf  # the first step whose loss was not finite, or 0
+    failed_at: Leaf  # the first step whose loss or guarded weights were not finite, or 0
     tallies: list[Arrays]
 
 
@@ -50,6 +50,10 @@ class _Counter:
         getattr(metric, method)(**inputs)
         after = self.graph.read(metric, arrays)
         return [jnp.asarray(new, jnp.result_type(old)) for new, old in zip(after, self.graph.arrays, strict=True)]
+
+    def update(self, arrays: Arrays, inputs: dict[str, PyTree], counts: jax.Array | None) -> Arrays:
+        after = self.apply(arrays, "update", **inputs)
+        return after if counts is None else [jnp.where(counts, *pair) for pair in zip(after, arrays, strict=True)]
 
 
 class Accumulator:
@@ -77,7 +81,7 @@ class Accumulator:
             _vector([value for name in self._sums for value in readings[name].values]),
             _vector([readings[name].value for name in self._latest]),
             jnp.isfinite(_vector(watched_for_nan(readings))).all(),
-            [readings[name].inputs for name in self._counters],
+            [(readings[name].inputs, readings[name].counts) for name in self._counters],
         )
 
     def zeros(self) -> Totals:
@@ -94,7 +98,7 @@ class Accumulator:
         lost = (totals.high - (high - taken)) + (entry.sums - taken)
         failed_at = jnp.where((totals.failed_at > 0) | entry.finite, totals.failed_at, step + 1)
         counting = zip(self._counters.values(), totals.tallies, entry.tally_inputs, strict=True)
-        tallies = [counter.apply(arrays, "update", **inputs) for counter, arrays, inputs in counting]
+        tallies = [counter.update(arrays, *inputs) for counter, arrays, inputs in counting]
         return Totals(high, totals.low + lost, entry.latest, failed_at, tallies)
 
     def read(self, totals: Totals) -> dict[str, Metric]:

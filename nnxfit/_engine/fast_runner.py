@@ -11,6 +11,7 @@ from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._compat import jaxprs
 from nnxfit._engine.accumulator import Totals
 from nnxfit._engine.explicit import Changes
+from nnxfit._engine.guard import Weights
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import Program, StepRange, Trace
 from nnxfit._engine.runner import Runner
@@ -41,7 +42,7 @@ class FastRunner(Runner):
     an input. So on an accelerator, a call starts its steps one after another, with one program and one transfer.
 
     Args:
-        trains: whether a call overwrites the state.
+        trains: whether the state lasts, and so takes the types that the step gives it.
         looped: the form that a resumed run had, or None to choose one.
     """
 
@@ -65,10 +66,10 @@ class FastRunner(Runner):
         self._slots: dict[BatchSpec, int] = {}
         self._new_constants: Arrays = []
 
-    def bind(self, graph: Graph, state: Arrays) -> None:
+    def bind(self, graph: Graph, state: Arrays, weights: Weights | None = None) -> None:
         """Programs are kept unless the state's structure or types have changed."""
         before = (self._graph, self._types)
-        super().bind(graph, state)
+        super().bind(graph, state, weights)
         if before != (self._graph, self._types):
             self._traces, self._programs = {}, {}
 
@@ -95,7 +96,7 @@ class FastRunner(Runner):
         """Tracing may have widened the types."""
         return [x if x.dtype == t.dtype else x.astype(t.dtype) for x, t in zip(state, self._types, strict=True)]
 
-    def overwritten(self, spec: BatchSpec) -> Sequence[int]:
+    def changing(self, spec: BatchSpec) -> Sequence[int]:
         program = self._program(spec)
         with self._watch("compiling"):
             program.wait()
@@ -110,7 +111,7 @@ class FastRunner(Runner):
     ) -> tuple[Changes, Totals]:
         program = self._program(spec)
         if not program.has_run:
-            self.overwritten(spec)
+            self.changing(spec)
             state, totals = self.typed(state), totals and self._fitting(totals)
         with self.layout.active():
             return program(state, totals or self._placed_zeros, block, steps)
@@ -125,7 +126,13 @@ class FastRunner(Runner):
             assert self.accumulator is not None and self.looped is not None
             with self._watch("compiling"), self.layout.active():
                 self._programs[spec] = Program(
-                    trace, self.accumulator, self._types, block, self.layout, looped=self.looped, donate=self._trains
+                    trace,
+                    self.accumulator,
+                    self._types,
+                    block,
+                    self.layout,
+                    looped=self.looped,
+                    donate=bool(self.guards),
                 )
         return self._programs[spec]
 

@@ -17,8 +17,8 @@ from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
 
-# (state, one batch's fields, clock) -> (the arrays that changed, by position; the step's readings)
-FlatStep = Callable[[Arrays, Arrays, Clock], tuple[dict[int, Leaf], Entry]]
+# (state, a batch's fields, clock, totals.failed_at) -> (the arrays that changed, by position; the step's readings)
+FlatStep = Callable[[Arrays, Arrays, Clock, jax.Array], tuple[dict[int, Leaf], Entry]]
 
 
 class StepRange(NamedTuple):
@@ -37,6 +37,18 @@ class StepRange(NamedTuple):
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
         return StepRange(np.array([start, start + len(draws), epoch, seed], np.uint32), slots)
 
+    @property
+    def length(self) -> int:
+        return int(self.bounds[1] - self.bounds[0])
+
+    @property
+    def first_step(self) -> int:
+        return int(self.slots[self.bounds[0], 0])
+
+    def only(self, offset: int) -> "StepRange":
+        start = int(self.bounds[0]) + offset
+        return self._replace(bounds=np.array([start, start + 1, *self.bounds[2:]], np.uint32))
+
 
 def clock_at(bounds: jax.Array, slot: jax.Array) -> Clock:
     key = jax.random.fold_in(jax.random.key(bounds[3]), slot[1])
@@ -48,10 +60,10 @@ class Trace:
     """A step as a jaxpr. This is the only time that the user's Python runs."""
 
     def __init__(self, step: FlatStep, state: Arrays, fields: Arrays, layout: Layout) -> None:
-        def one(state: Arrays, fields: Arrays, bounds: jax.Array, slot: jax.Array) -> PyTree:
-            return step(state, fields, clock_at(bounds, slot))
+        def one(state: Arrays, fields: Arrays, bounds: jax.Array, slot: jax.Array, failed_at: jax.Array) -> PyTree:
+            return step(state, fields, clock_at(bounds, slot), failed_at)
 
-        counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)]
+        counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)] + [jax.ShapeDtypeStruct((), np.int32)]
         closed, (self.changes, self.entry) = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
@@ -113,7 +125,7 @@ class Program:
         self, state: Arrays, totals: Totals, block: Arrays, steps: StepRange
     ) -> tuple[dict[int, jax.Array], Totals]:
         changing, fixed = self._separate(state)
-        executable, count = self._future.result(), int(steps.bounds[1] - steps.bounds[0])
+        executable, count = self._future.result(), steps.length
         if self._layout.mesh is not None or not self._layout.on_cpu:
             steps = self._layout.replicate(steps)
         if self._looped or len(steps.slots) == 1:
@@ -144,7 +156,7 @@ def _over_block(
             changing, totals = carry
             *fields, slot = (_slot(x, i) for x in (*block, steps.slots))
             state = _in_order(positions, changing + fixed)
-            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, steps.bounds, slot)
+            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, steps.bounds, slot, totals.failed_at)
             new, entry = results[: len(changing)], results[len(changing) :]
             added = jaxprs.call(add, *jax.tree.leaves(totals), *entry, slot[0].astype(jnp.int32))
             # A step may give weakly typed arrays, and the next step must get the types that this one got.

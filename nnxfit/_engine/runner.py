@@ -12,9 +12,10 @@ from flax import nnx
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._base.types import PyTree
+from nnxfit._base.types import Leaf, PyTree
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.explicit import Changes
+from nnxfit._engine.guard import Weights, is_small
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._steps.clock import Clock
@@ -30,19 +31,23 @@ class Runner:
     Attributes:
         accumulator: None until the step has been traced.
         looped: whether calls hold a loop over steps. One form serves a whole run, since the two differ in their bits.
+        guards: whether the state is too large to keep, so that the step guards the weights. Known once it is traced.
     """
 
     def __init__(self, step: Step, check: Check | None, layout: Layout, watch: Stopwatch) -> None:
-        self.layout, self._step, self._check, self._watch = layout, step, check, watch
+        self.layout, self.step, self._check, self._watch = layout, step, check, watch
         self.accumulator: Accumulator | None = None
         self.looped: bool | None = False
+        self.guards: bool | None = None
         self._graph: Graph = Graph(())
+        self._weights: Weights | None = None
         self._types: list[jax.ShapeDtypeStruct] = []
         one_step = weakref.WeakMethod(self._one_step)  # a cycle would keep the model alive after the run
         self._jitted = nnx.jit(lambda *arguments: one_step()(*arguments), static_argnums=0)  # type: ignore[misc]
 
-    def bind(self, graph: Graph, state: Arrays) -> None:
-        """Says what the state is."""
+    def bind(self, graph: Graph, state: Arrays, weights: Weights | None = None) -> None:
+        """Says what the state is and, for training, where the model lies in it."""
+        self._weights, self.guards = weights, self.guards if graph is self._graph else None
         self._graph, self._types = graph, [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in state]
 
     def prepare(self, source: Source) -> None:
@@ -62,7 +67,7 @@ class Runner:
         if self.accumulator is None and not jax.config.jax_disable_jit:  # so that mistakes show before the first step
             with self._watch("compiling"), self.layout.active():
                 clock = jax.eval_shape(clock_at, *(jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)))
-                jax.eval_shape(partial(self._flat_step, spec), self._types, self._field_types(spec), clock)
+                jax.eval_shape(partial(self._flat_step, spec), self._types, self._field_types(spec), clock, 0)
         return 1
 
     def metric_names(self) -> list[str] | None:
@@ -73,8 +78,8 @@ class Runner:
         """The state in the types that the step takes."""
         return state
 
-    def overwritten(self, spec: BatchSpec) -> Sequence[int]:
-        """The positions of the arrays whose buffers a call reuses. This waits for the compiler."""
+    def changing(self, spec: BatchSpec) -> Sequence[int]:
+        """The positions of the arrays whose buffers a call reuses if it guards. This waits for the compiler."""
         return ()
 
     def closes_over(self, arrays: Arrays) -> bool:
@@ -103,19 +108,29 @@ class Runner:
     ) -> Totals:
         clock = clock_at(bounds, slot)
         state = Graph(objects).arrays
-        changes, entry = self._flat_step(spec, state, [field[0] for field in block], clock)
+        changes, entry = self._flat_step(
+            spec, state, [field[0] for field in block], clock, totals.failed_at if totals else 0
+        )
         self._graph.write(objects, replaced(state, changes))
         assert self.accumulator is not None
         return self.accumulator.add(totals or jax.tree.map(jax.numpy.asarray, self._zeros), entry, clock.step)
 
     def _readings(self, objects: PyTree, batch: PyTree, clock: Clock) -> Entry:
-        readings = self._step(objects, batch, clock)
+        readings = self.step(objects, batch, clock)
         self.accumulator = self.accumulator or Accumulator(readings)
         return self.accumulator.pack(readings)
 
-    def _flat_step(self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock) -> tuple[Changes, Entry]:
-        shardings = [each.sharding for each in self._types]
-        return self.layout.call(self._graph, self._readings, shardings, state, self.layout.unpad(fields, spec), clock)
+    def _flat_step(
+        self, spec: BatchSpec, state: Arrays, fields: Arrays, clock: Clock, failed_at: Leaf
+    ) -> tuple[Changes, Entry]:
+        shardings, batch = [each.sharding for each in self._types], self.layout.unpad(fields, spec)
+        changes, entry = self.layout.call(self._graph, self._readings, shardings, state, batch, clock)
+        if self.guards is None:
+            self.guards = self._weights is not None and not is_small(changes)
+        if self._weights is None or not self.guards:
+            return changes, entry
+        changes, ruins = self._weights.guarded(state, changes, (failed_at > 0) | ~entry.finite)
+        return changes, entry._replace(finite=entry.finite & ~ruins)
 
     def _field_types(self, spec: BatchSpec) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.layout.block_types(spec, 1)]

@@ -10,6 +10,7 @@ from nnxfit._callbacks.criterion import Criterion
 from nnxfit._callbacks.early_stop import EarlyStop, StopEarly
 from nnxfit._callbacks.evaluate import Evaluator, Score
 from nnxfit._callbacks.user import Callback, CallUser
+from nnxfit._callbacks.watch import Watch, Watcher
 from nnxfit._engine.engine import Engine
 from nnxfit._fit.settings import Settings
 from nnxfit._loop.actions import Action
@@ -63,6 +64,9 @@ def make_actions(
         elif isinstance(each, EarlyStop):
             name = key("early stop")
             actions.append(StopEarly(each, criteria.early_stops[each], run, name, saved.get(name)))
+        elif isinstance(each, Watch):
+            name = key("watch")
+            actions.append(Watcher(each, engine, name, saved.get(name)))
     return [*actions, keep_best]
 
 

@@ -79,7 +79,7 @@ def fit(
             `gradient_step` makes one from an objective.
         until: the length of the run as a `Period`, in place of `num_epochs`.
         best: which models to keep. None means the highest accuracy of classes, or else the lowest loss.
-        callbacks: any of `Callback`, `Evaluate`, `Checkpoint` and `EarlyStop`.
+        callbacks: any of `Callback`, `Evaluate`, `Checkpoint`, `EarlyStop` and `Watch`.
         ckpt_dir: the root of the checkpoint folders, as a path or an `s3://` or `gs://` URL. None writes none.
         log_dir: the root of the log folders, as a path or a URL. None writes none.
         resume: whether to continue the newest run of this `log_name`, bit for bit, if there is one.

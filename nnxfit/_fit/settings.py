@@ -16,6 +16,7 @@ from nnxfit._callbacks.checkpoint import Checkpoint
 from nnxfit._callbacks.early_stop import EarlyStop
 from nnxfit._callbacks.evaluate import Evaluate
 from nnxfit._callbacks.user import Callback, saved_state
+from nnxfit._callbacks.watch import Watch
 from nnxfit._checkpoint.storage import check_path
 from nnxfit._compat import jaxprs
 from nnxfit._engine.fast_runner import why_not_fast
@@ -25,7 +26,7 @@ from nnxfit._report.user import AnyLogger
 _ORDER = "fit(model, train_ds, test_ds, optimizer, loss_fn, num_epochs, eval_step, ...)"
 
 
-AnyCallback = Callback | Evaluate | Checkpoint | EarlyStop
+AnyCallback = Callback | Evaluate | Checkpoint | EarlyStop | Watch
 
 
 @dataclass(frozen=True)
@@ -140,8 +141,8 @@ def callbacks(values: Iterable[AnyCallback] | AnyCallback) -> list[AnyCallback]:
     for value in values:
         if not isinstance(value, AnyCallback):
             raise TypeError(
-                f"callbacks takes Callback, Evaluate, Checkpoint and EarlyStop, got {checks.brief(value)}. Wrap a "
-                "function as Callback(fn, every=Period(epochs=1)), and pass a Best as best= and a logger in loggers=."
+                f"callbacks takes Callback, Evaluate, Checkpoint, EarlyStop and Watch, got {checks.brief(value)}. Wrap "
+                "a function as Callback(fn, every=Period(epochs=1)). Pass a Best as best=, and a logger in loggers=."
             )
         if isinstance(value, Callback):
             saved_state(value.fn)  # refuses, before any training, a state that could not be saved

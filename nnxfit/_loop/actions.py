@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 from nnxfit._base.types import Json
+from nnxfit._engine.observer import Work
 from nnxfit._loop.period import Period, crossed, reached
 from nnxfit._loop.state import Boundary
 
@@ -23,10 +24,14 @@ class Action:
     key: str = ""  # names its state in a resume point, if it has any
     every: Period | None = None
     after: Period | None = None
+    sees_step = False  # whether the step at which it is due gets a call of its own, and `before_step`
 
     def is_due(self, at: Boundary) -> bool:
         on_time = self.every is None or crossed(self.every, at.before, at.done)
         return on_time and (self.after is None or reached(self.after, at.done))
+
+    def before_step(self, work: Work) -> None:
+        """The state is as the step will get it."""
 
     def act(self, at: Boundary) -> None:
         """May fail. The step's actions are then done again when the run resumes."""

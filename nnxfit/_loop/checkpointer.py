@@ -24,12 +24,8 @@ _MAX_SHARE_OF_TIME = 0.04
 
 
 class Diverged(FloatingPointError):
-    def __init__(self, how: str) -> None:
-        super().__init__(
-            f"{how} Checkpoints from before it are kept. Lower the learning rate, clip gradients "
-            "(optax.clip_by_global_norm), or look in the data for NaN or for token ids beyond the vocabulary. With "
-            "resume=True, the run then goes on from its last resume point."
-        )
+    def __init__(self, how: str, advice: str = "Lower the learning rate, clip gradients, or look for NaN in the data.") -> None:
+        super().__init__(f"{how} {advice} Checkpoints from before it are kept, and resume=True goes on from the last resume point.")
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return FloatingPointError, self.args

@@ -42,6 +42,10 @@ class Feed:
                     self._watch.rename("waiting for data")
         return self._block
 
+    def ends_epoch(self, count: int) -> bool:
+        """Whether the epoch is known to end after `count` more batches."""
+        return self._block is not None and self._block.last and self.slot + count == self._block.count
+
     def consume(self, count: int) -> bool:
         """Moves on by `count` batches, and tells whether that ends the epoch."""
         block, epoch = self._block, self.cursor.epoch

@@ -10,8 +10,11 @@ from nnxfit._base import cluster
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.engine import Engine
+from nnxfit._engine.observer import Work
+from nnxfit._engine.program import StepRange
 from nnxfit._loop.actions import Action, Stage
 from nnxfit._loop.checkpointer import Checkpointer, Diverged, Snapshot
+from nnxfit._loop.divergence import explain
 from nnxfit._loop.feed import Feed
 from nnxfit._loop.loggers import Loggers, Status
 from nnxfit._loop.period import Period, Progress, crossed, fraction_done, reached, steps_to_next
@@ -19,6 +22,7 @@ from nnxfit._loop.resume_point import PendingActions, ResumePoint
 from nnxfit._loop.signals import Interrupted, Signals
 from nnxfit._loop.state import ENDED, Boundary, MetricNames, RunState
 from nnxfit._loop.timer import Timer
+from nnxfit.data._fields import BatchSpec
 
 _SECONDS_BETWEEN_REPORTS = 0.2
 _ACTIVITIES = {Stage.EVALUATE: "scoring", Stage.CALLBACK: "callbacks", Stage.EARLY_STOP: "other", Stage.RANK: "saving"}
@@ -43,7 +47,7 @@ class Loop:
         self._until, self._rows_every, self._pending = until, rows_every, pending
         self._periods = [until, rows_every, *checkpointer.periods, *(each.every for each in actions if each.every)]
         self._while_waiting: Callable[[], None] | None = while_waiting
-        self._names = names
+        self._names, self._watching = names, [each for each in actions if each.sees_step]
         self._before_actions: Snapshot | None = None  # what a resume point holds if an action fails
         self._reported: tuple[float, Totals | None] = (0.0, None)
 
@@ -83,6 +87,7 @@ class Loop:
                 finished_call = self._engine.keep_pace()
                 timer.read(run.done.steps)
             run.done = run.done._replace(seconds=timer.seconds)
+            self._refuse_failure()
 
             if run.done.epochs > before.epochs or any(crossed(each, before, run.done) for each in self._periods):
                 self._act(self._wait(before))
@@ -95,18 +100,35 @@ class Loop:
     def _start_steps(self) -> None:
         """Starts one call, which ends where the block does or where something is next due."""
         run, feed, done = self._run, self._feed, self._run.done
-        count = size = 0
+        count, size, work = 0, 0, None
         with self._watch("stepping"):
             if block := feed.current():
                 size = block.spec.size
                 count = int(min(block.count - feed.slot, *(steps_to_next(each, done, size) for each in self._periods)))
                 self._engine.get_ready(block.spec)
+                after = self._after(count, size, feed.ends_epoch(count))
+                watching = [each for each in self._watching if each.every and crossed(each.every, done, after)]
+                if watching and count > 1:
+                    count, watching = count - 1, []
+                work = self._work(block.spec, count)
+                for action in watching:
+                    with self._watch("callbacks"):
+                        action.before_step(work)
             with self._signals.uninterruptible():
-                if block:
-                    run.epoch, progress = feed.cursor.epoch, self._fraction(np.arange(count), size)
-                    self._engine.train(block.spec, feed.arrays, feed.slot, done.steps, run.epoch, progress)
-                epochs = done.epochs + feed.consume(count)
-                run.done = Progress(done.steps + count, epochs, done.samples + count * size, done.seconds)
+                if work:
+                    run.epoch = feed.cursor.epoch
+                    self._engine.train(work, feed.cursor, done.samples)
+                run.done = self._after(count, size, feed.consume(count))
+
+    def _after(self, count: int, size: int, ends_epoch: bool) -> Progress:
+        done = self._run.done
+        return Progress(done.steps + count, done.epochs + ends_epoch, done.samples + count * size, done.seconds)
+
+    def _work(self, spec: BatchSpec, count: int) -> Work:
+        feed, steps = self._feed, self._run.done.steps + np.arange(count)
+        progress, slots = self._fraction(np.arange(count), spec.size), len(feed.arrays[0])
+        clocks = StepRange.of(slots, feed.slot, feed.cursor.epoch, self._engine.seed, steps, steps, progress)
+        return Work(spec, feed.arrays, clocks)
 
     def _wait(self, before: Progress) -> PendingActions:
         """Waits for the device, and reads the training metrics since the last row that had them."""
@@ -168,7 +190,7 @@ class Loop:
         """Looks at a call that has already finished, so the device is not held up."""
         accumulator, seconds = self._engine.runner.accumulator, self._run.done.seconds
         if accumulator and seconds - self._reported[0] >= _SECONDS_BETWEEN_REPORTS:
-            totals, earlier = _finite(fetch(totals)), self._reported[1]
+            totals, earlier = fetch(totals), self._reported[1]
             self._reported = (seconds, totals)
             self._loggers.send(update=(self._status(),), log_recent=(step, accumulator.read_recent(totals, earlier)))
 
@@ -213,7 +235,16 @@ class Loop:
     def _totals(self) -> Totals | None:
         with self._watch("stepping"):
             totals = self._engine.wait()
-        return totals and _finite(totals)
+        self._refuse_failure()
+        return totals
+
+    def _refuse_failure(self) -> None:
+        """If a step was not finite, the run ends at that step, although later ones have been started."""
+        if failure := self._engine.failure:
+            run, step, epoch = self._run, failure.work.steps.first_step + 1, failure.cursor.epoch
+            run.status, run.epoch = "diverged", epoch
+            run.done = Progress(step, epoch - 1, failure.samples, run.done.seconds)
+            raise explain(failure, self._engine, self._feed.source)
 
     def _fraction(self, ahead: np.ndarray | int = 0, batch_size: int = 0) -> np.ndarray:
         feed = self._feed
@@ -223,9 +254,3 @@ class Loop:
         run = self._run
         run.timing = self._watch.read()
         return Status(run.status, run.done, run.epoch, float(self._fraction()), run.best, run.timing)
-
-
-def _finite(totals: Totals) -> Totals:
-    if totals.failed_at:
-        raise Diverged(f"The loss became NaN or infinite at step {totals.failed_at}.")
-    return totals

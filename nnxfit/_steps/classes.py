@@ -71,6 +71,12 @@ def require_form(logits: PyTree, labels: PyTree) -> Form:
     )
 
 
+def known_form(logits: PyTree, labels: PyTree) -> Form:
+    """As `require_form`, and "tags" where the job has found that the labels are."""
+    form = require_form(logits, labels)
+    return "tags" if form == "one-hot" and _known.value[1] else form
+
+
 def count_classes(logits: Shape) -> int:
     return max(logits[-1], 2) if len(logits) > 1 else 2
 

@@ -13,6 +13,7 @@ from nnxfit._steps.classes import Task, applying
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
 from nnxfit._steps.readings import Latest, Reading, as_readings, tracing_a_step
+from nnxfit._steps.skipping import Skipping
 from nnxfit.data._fields import count_examples
 from nnxfit.optim._constraints import constraint_counts, enforce_constraints
 from nnxfit.optim._rates import learning_rates
@@ -43,8 +44,10 @@ def for_training(train_step: TrainStep, task: Task | None) -> Step:
         model, optimizer = objects
         optimizers = named_optimizers(optimizer)
         counts = {name: constraint_counts(each) for name, each in optimizers.items()}
+        skipping = Skipping(model, optimizers.values())
         with tracing_a_step(), applying(task):
             readings = as_readings(train_step(model, optimizer, batch, clock), count_examples(batch), "loss")
+        readings = skipping.settle(readings)
         for name, each in optimizers.items():
             enforce_constraints(model, each, counts[name])
         return readings | {name: Latest(rate) for name, rate in rates_of(optimizer).items() if name not in readings}

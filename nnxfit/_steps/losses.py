@@ -13,7 +13,17 @@ import numpy as np
 
 from nnxfit._base.types import PyTree
 from nnxfit._steps.classes import spread
-from nnxfit._steps.readings import Mean, Sum, Tally, as_readings, loss_and_metrics, scalar_loss, total_and_count, widen
+from nnxfit._steps.readings import (
+    Mean,
+    Sum,
+    Tally,
+    as_readings,
+    loss_and_metrics,
+    scalar_loss,
+    total_and_count,
+    tracing_a_step,
+    widen,
+)
 
 # The name of a reading that gives no metric, and warns if the loss of a batch was not the mean of its examples'.
 _CHECK = "nnxfit: is the loss a mean"
@@ -45,6 +55,7 @@ class LossFn:
                 f"{outputs.shape}."
             ) from error
 
+    @tracing_a_step()  # also where it is only tried
     def weighted(self, outputs: PyTree, labels: PyTree, epoch: jax.Array, weights: jax.Array) -> Result:
         """Applies the loss to each example alone, or to each label where each has a weight, and weights the results.
 
@@ -84,9 +95,9 @@ class LossFn:
         whole, apart = scalar_loss(loss), sums[0].sum() / sums[1].sum()
         tolerance = 1e-3 if all(jnp.result_type(leaf).itemsize != 2 for leaf in leaves) else 5e-2
         differs = jnp.abs(whole - apart) > tolerance * (jnp.abs(whole) + 1e-3)
-        if any(isinstance(each, Tally) for each in unweighted.values()):
-            warnings.warn("A tally cannot be weighted, so it counts every example alike.", stacklevel=1)
-            metrics |= {name: each for name, each in self(outputs, labels, epoch)[1].items() if isinstance(each, Tally)}
+        if any(isinstance(each, Tally) for each in as_readings(unweighted, 1, "").values()):
+            as_given = as_readings(self(outputs, labels, epoch)[1], 1, "")
+            metrics |= {name: _weighted(each, weights) for name, each in as_given.items() if isinstance(each, Tally)}
         return Mean(*map(add_up, sums)), metrics | {_CHECK: Sum((widen(1.0), widen(~differs)), self._warn_unless_all)}
 
     def _warn_unless_all(self, batches: np.ndarray, agreeing: np.ndarray) -> dict[str, float]:
@@ -98,6 +109,14 @@ class LossFn:
                 stacklevel=1,
             )
         return {}
+
+
+def _weighted(tally: Tally, weights: jax.Array) -> Tally:
+    if tally.weights is None:
+        warnings.warn("A tally cannot be weighted, so it counts every example alike.", stacklevel=1)
+        return tally
+    own = tally.inputs[tally.weights]
+    return replace(tally, inputs=tally.inputs | {tally.weights: own * spread(weights, own.shape)})
 
 
 def _with_epoch(loss_fn: Callable[..., PyTree]) -> Callable[[PyTree, PyTree, jax.Array], PyTree]:

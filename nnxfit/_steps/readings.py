@@ -43,10 +43,15 @@ class Sum:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    """A call of `metric.update(**inputs)` that the engine makes on its own copy of the metric."""
+    """A call of `metric.update(**inputs)` that the engine makes on its own copy of the metric.
+
+    `weights` names the input that sample weights multiply, if there is one. Where `counts` is false, no call is made.
+    """
 
     inputs: dict[str, PyTree]
     metric: nnx.Metric = dataclasses.field(metadata=_STATIC)
+    weights: str | None = dataclasses.field(default=None, metadata=_STATIC)
+    counts: Leaf = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +74,7 @@ _exact: ContextVar[dict[int, tuple[jax.Array, Mean | Sum]]] = ContextVar("exact"
 
 @contextmanager
 def tracing_a_step() -> Iterator[None]:
-    token = _exact.set({})
+    token = _exact.set(_exact.get({}))
     try:
         yield
     finally:

@@ -1,6 +1,6 @@
 """Batching, splitting, data set readers and augmentation."""
 
-from nnxfit.data._augment import mirror, shift
+from nnxfit.data._augment import mirror, mixup, shift
 from nnxfit.data._batches import Batches
 from nnxfit.data._idx import read_idx
 from nnxfit.data._images import image_folder
@@ -8,4 +8,15 @@ from nnxfit.data._shares import own_share, same_everywhere
 from nnxfit.data._split import split
 from nnxfit.data._tfds import load
 
-__all__ = ["Batches", "image_folder", "load", "mirror", "own_share", "read_idx", "same_everywhere", "shift", "split"]
+__all__ = [
+    "Batches",
+    "image_folder",
+    "load",
+    "mirror",
+    "mixup",
+    "own_share",
+    "read_idx",
+    "same_everywhere",
+    "shift",
+    "split",
+]

@@ -1,9 +1,10 @@
-"""Image augmentation that runs on the device, inside the step."""
+"""Augmentation that runs on the device, inside the step."""
 
 import jax
 import jax.numpy as jnp
 
 from nnxfit._base import checks
+from nnxfit._base.devices import unsplit
 
 
 def mirror(key: jax.Array, images: jax.Array) -> jax.Array:
@@ -27,6 +28,52 @@ def shift(key: jax.Array, images: jax.Array, pixels: int = 4) -> jax.Array:
         return jax.lax.dynamic_slice(image, (corner[0], corner[1], *[0] * channels), images.shape[1:])
 
     return jax.vmap(crop)(padded, corners)
+
+
+def mixup(
+    key: jax.Array, inputs: jax.Array, labels: jax.Array, classes: int | None = None, *, alpha: float = 0.2
+) -> tuple[jax.Array, jax.Array]:
+    """Blends each example, and its label, with a random one of the batch, in a ratio drawn from Beta(alpha, alpha).
+
+    Args:
+        inputs: a row for each example. Integers, such as pixels, come out as floats on the same scale.
+        labels: class numbers, which need `classes`, or else one-hot rows, tags or a regression's targets.
+
+    Returns:
+        The blended inputs and labels. Class numbers become probabilities, or rows of -100 where one of the two is
+        no class. The default loss and `metrics.cross_entropy` take both.
+
+    >>> inputs, labels = mixup(jax.random.key(0), jnp.ones((4, 8, 8)), jnp.array([0, 2, 1, 0]), classes=3)
+    >>> inputs.shape, labels.shape
+    ((4, 8, 8), (4, 3))
+    """
+    alpha, inputs, labels = checks.positive("alpha", alpha), jnp.asarray(inputs), jnp.asarray(labels)
+    if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:
+        raise ValueError(f"mixup needs a label for each input, got the shapes {inputs.shape} and {labels.shape}.")
+    are_floats = jnp.issubdtype(labels.dtype, jnp.inexact)
+    if classes is None and not are_floats:
+        raise ValueError("To blend class numbers, mixup needs classes=. Give one-hot rows, tags or targets as floats.")
+    if classes is not None and are_floats and labels.ndim > 1 and labels.shape[-1] == classes:
+        classes = None
+    ratio_key, order_key = jax.random.split(key)
+    ratio = jax.random.beta(ratio_key, alpha, alpha, inputs.shape[:1])
+    order = jax.random.permutation(order_key, len(inputs))
+
+    def partner(x: jax.Array) -> jax.Array:
+        spec, rows = jax.typeof(x).sharding.spec, unsplit(x)[order]
+        return jax.sharding.reshard(rows, spec) if any(spec) else rows
+
+    def blend(x: jax.Array) -> jax.Array:
+        part = ratio.reshape(-1, *[1] * (x.ndim - 1)).astype(jnp.result_type(x, 0.5))
+        return part * x + (1 - part) * partner(x)
+
+    if classes is None:
+        left_out = labels == -100
+    else:
+        numbers = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        labels = numbers[..., None] == jnp.arange(checks.whole("classes", classes, 2))
+        left_out = ~labels.any(-1, keepdims=True)
+    return blend(inputs), jnp.where(left_out | partner(left_out), -100, blend(labels))
 
 
 def _check_images(images: jax.Array) -> None:
