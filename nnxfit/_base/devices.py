@@ -90,7 +90,7 @@ def to_host(arrays: Sequence[Leaf]) -> list[np.ndarray]:
     return [np.array(_whole(array)) for array in arrays]
 
 
-def from_host(arrays: Sequence[np.ndarray]) -> list[jax.Array]:
+def from_host(arrays: Sequence[Leaf]) -> list[jax.Array]:
     """Arrays on the default device, which any other can be mixed with."""
     with jax.set_mesh(None):
         return jax.device_put(list(arrays))

@@ -7,6 +7,7 @@ from pathlib import Path
 from nnxfit._base import files, text
 from nnxfit._base.files import DamagedError
 from nnxfit._checkpoint import format, runs
+from nnxfit._checkpoint.names import KINDS, MANIFEST, is_checkpoint
 from nnxfit._compat import orbax_files
 
 _ORBAX_STEP = re.compile(r"(?P<prefix>.*_)?(?P<step>\d+)")
@@ -16,9 +17,9 @@ def find(path: Path, which: str | int) -> Path | None:
     """The checkpoint at `path`, in the run at `path`, or in the newest run or highest orbax step below it."""
     if not files.is_dir(path):
         return None
-    if format.is_checkpoint(path) or orbax_files.holds_a_tree(path):
+    if is_checkpoint(path) or orbax_files.holds_a_tree(path):
         return path
-    if files.is_file(path / runs.RECORD) or runs.checkpoints(path, *format.KINDS):
+    if files.is_file(path / runs.RECORD) or runs.checkpoints(path, *KINDS):
         return _in_run(path, which)
     if _is_saved(path):
         return path
@@ -45,7 +46,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _is_saved(folder: Path) -> bool:
-    return any(files.is_file(folder / name) for name in (format.MANIFEST, *orbax_files.SIGNS))
+    return any(files.is_file(folder / name) for name in (MANIFEST, *orbax_files.SIGNS))
 
 
 def _orbax_steps(root: Path) -> dict[int, Path]:
@@ -60,7 +61,7 @@ def _orbax_steps(root: Path) -> dict[int, Path]:
 def _in_run(run: Path, which: str | int) -> Path | None:
     if which == "best":
         return max(runs.checkpoints(run, "best"), key=_merit, default=None)
-    return next((p for p in runs.checkpoints(run, *format.KINDS) if which in ("last", runs.step_of(p))), None)
+    return next((p for p in runs.checkpoints(run, *KINDS) if which in ("last", runs.step_of(p))), None)
 
 
 def _merit(folder: Path) -> tuple[float, int]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import shutil
 import tempfile
 import zlib
@@ -21,6 +20,7 @@ from nnxfit._base.files import DamagedError, Row
 from nnxfit._base.graph import KeyPath
 from nnxfit._base.types import Json
 from nnxfit._checkpoint import storage
+from nnxfit._checkpoint.names import HISTORY, MANIFEST, VERSION, NewerFormatError, require_version
 from nnxfit._checkpoint.shards import Grid
 from nnxfit._checkpoint.storage import Types
 from nnxfit._compat import orbax_files
@@ -28,17 +28,9 @@ from nnxfit._compat import orbax_files
 T = TypeVar("T")
 R = TypeVar("R")
 
-VERSION = 2
-MANIFEST = "nnxfit.json"
-HISTORY = "metrics.jsonl"
 FROZEN = "frozen"  # in a bucket, the folder of a run that holds the chunks that its checkpoints share
-KINDS = ("step", "resume", "best")
 
 _FILES_AT_ONCE = 8
-
-
-class NewerFormatError(ValueError):
-    """A later release wrote this."""
 
 
 class Checksum(NamedTuple):
@@ -46,24 +38,9 @@ class Checksum(NamedTuple):
     digest: str | int  # SHA-256, or in format 1 CRC-32
 
 
-def require_version(content: dict[str, Json], path: Path) -> None:
-    version = content.get("format")
-    if not isinstance(version, int) or version < 1:
-        raise DamagedError(f"{path} is damaged: it names no format version.")
-    if version > VERSION:
-        raise NewerFormatError(
-            f"{path} has format {version}, and this release reads up to format {VERSION}. Upgrade nnxfit."
-        )
-
-
 def manifest_text(content: dict[str, Json]) -> str:
     content = json.loads(files.format_json({"format": VERSION, **content}, MANIFEST))  # as a reader will see it
     return files.format_json({"checksum": _json_checksum(content), **content}, MANIFEST)
-
-
-def is_checkpoint(folder: Path) -> bool:
-    """In a run, whether this counts as a checkpoint, sound or not. In a bucket it is the manifest that commits one."""
-    return files.is_file(folder / MANIFEST) or (not files.in_bucket(folder) and orbax_files.holds_a_tree(folder))
 
 
 def checksum_of(file: Path) -> Checksum:
@@ -186,11 +163,6 @@ class SavedCheckpoint:
 
     def _damaged(self, problem: str) -> DamagedError:
         return DamagedError(f"Checkpoint {self.folder} is damaged: {problem}. Restore it from a copy.")
-
-
-def is_of_a_run(name: str, *kinds: str) -> bool:
-    """Whether this is the name of a run's checkpoint, of one of these kinds or of any."""
-    return bool(re.fullmatch(rf"({'|'.join(kinds or KINDS)})-\d+", name))
 
 
 def _json_checksum(content: dict[str, Json]) -> int:

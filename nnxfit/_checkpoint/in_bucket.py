@@ -15,7 +15,8 @@ from nnxfit._base import buckets, files
 from nnxfit._base.files import DamagedError
 from nnxfit._base.types import Json
 from nnxfit._checkpoint import format
-from nnxfit._checkpoint.format import FROZEN, MANIFEST, Checksum, SavedCheckpoint
+from nnxfit._checkpoint.format import FROZEN, Checksum, SavedCheckpoint
+from nnxfit._checkpoint.names import MANIFEST, is_checkpoint, is_of_a_run
 
 JOURNAL = ".unfinished.json"
 
@@ -87,13 +88,13 @@ def remove(folder: Path) -> None:
 
 
 def tidy(run_folder: Path) -> None:
-    for name in filter(format.is_of_a_run, files.names_in(run_folder)):
+    for name in filter(is_of_a_run, files.names_in(run_folder)):
         recover(run_folder / name)
 
 
 def _delete_unused(run_folder: Path, digests: set[str]) -> None:
-    for name in filter(format.is_of_a_run, files.names_in(run_folder) if digests else ()):
-        if digests and format.is_checkpoint(run_folder / name):
+    for name in filter(is_of_a_run, files.names_in(run_folder) if digests else ()):
+        if digests and is_checkpoint(run_folder / name):
             used = _frozen_digests(run_folder / name)
             digests = set() if used is None else digests - used
     format.in_parallel(buckets.delete, [run_folder / FROZEN / digest for digest in digests])

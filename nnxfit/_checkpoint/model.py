@@ -16,6 +16,7 @@ from nnxfit._base.graph import Graph, name_of, require_concrete, without_interme
 from nnxfit._base.types import Shape
 from nnxfit._checkpoint import format, partial, runs, single_file, storage, writer
 from nnxfit._checkpoint.find import find, passed_over
+from nnxfit._checkpoint.names import MANIFEST
 from nnxfit._checkpoint.port import Ported, Rename
 from nnxfit._checkpoint.shards import shards_of
 from nnxfit._checkpoint.storage import Types
@@ -57,7 +58,7 @@ def _make_way(path: Path) -> None:
     if single_file.is_named(path):
         return
     writer.recover(path)
-    if files.is_file(path) or (files.names_in(path) and not files.is_file(path / format.MANIFEST)):
+    if files.is_file(path) or (files.names_in(path) and not files.is_file(path / MANIFEST)):
         raise FileExistsError(f"{path} exists and is not a checkpoint of nnxfit's. Pass a new folder.")
     if files.is_dir(path):
         files.require_writable(path, advice)
@@ -216,7 +217,7 @@ def _open(
 
 
 def _is_ours(folder: Path) -> bool:
-    return files.is_file(folder / format.MANIFEST) or files.is_file(folder.parent / runs.RECORD)
+    return files.is_file(folder / MANIFEST) or files.is_file(folder.parent / runs.RECORD)
 
 
 def _item(step: Path, paths: set[graph.KeyPath]) -> storage.Reader:

@@ -13,10 +13,11 @@ from nnxfit._base import cluster, files
 from nnxfit._base.files import DamagedError
 from nnxfit._base.types import Json
 from nnxfit._checkpoint import format, storage
-from nnxfit._checkpoint.format import HISTORY, MANIFEST, Checksum, NewerFormatError, SavedCheckpoint, is_checkpoint
+from nnxfit._checkpoint.format import Checksum, SavedCheckpoint
+from nnxfit._checkpoint.names import HISTORY, KINDS, MANIFEST, NewerFormatError, is_checkpoint
 from nnxfit._compat import orbax_files
 
-_SET_ASIDE = re.compile(rf"\.(({'|'.join(format.KINDS)})-\d+)\.(replaced|removed)")
+_SET_ASIDE = re.compile(rf"\.(({'|'.join(KINDS)})-\d+)\.(replaced|removed)")
 _MAX_REMEMBERED_FILES = 2**16
 _checked: dict[tuple[int, ...], Checksum] = {}
 

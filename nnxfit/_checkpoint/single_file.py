@@ -11,7 +11,8 @@ from nnxfit._base import devices, files, tensor_files
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import KeyPath
 from nnxfit._base.types import Json
-from nnxfit._checkpoint import format, storage
+from nnxfit._checkpoint import storage
+from nnxfit._checkpoint.names import VERSION, require_version
 
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E"})
 
@@ -29,7 +30,7 @@ def write(path: Path, arrays: dict[KeyPath, np.ndarray], about: dict[str, Json])
         raise ValueError(f"save_ckpt writes one file, and no index. Pass a path that ends in {tensor_files.SUFFIX}.")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, and a safetensors file cannot replace it. Pass a new name.")
-    ours = files.format_json({"format": format.VERSION, **about}, path.name)
+    ours = files.format_json({"format": VERSION, **about}, path.name)
     tensor_files.write(path, {dotted(path): array for path, array in arrays.items()}, {"nnxfit": ours})
 
 
@@ -47,7 +48,7 @@ class SavedFile:
                 self.about = dict(json.loads(self._file.metadata["nnxfit"]))
             except (ValueError, TypeError, RecursionError):
                 raise DamagedError(f"{path} is damaged: nnxfit's metadata in it is not a JSON object.") from None
-            format.require_version(self.about, path)
+            require_version(self.about, path)
 
     def read(self, wanted: storage.Wanted) -> storage.Loaded:
         largest_first = sorted(wanted, key=lambda path: -np.prod(self.types[path][0]))  # while memory is emptiest

@@ -15,6 +15,7 @@ from nnxfit._base.types import Json
 from nnxfit._checkpoint import format, locks, runs, writer
 from nnxfit._checkpoint.locks import Lock
 from nnxfit._checkpoint.mirror import Mirror
+from nnxfit._checkpoint.names import HISTORY, KINDS
 from nnxfit._checkpoint.shards import Tree
 
 Model = tuple[Tree, dict[str, Json]]  # its arrays, and what the manifest says of it
@@ -133,7 +134,7 @@ class RunStore:
             if folder := self.ckpt_dir:
                 _prune_bests(folder, self._best_steps, spare_named=False)
                 if history:  # here too, so that it outlives the logs and moves with the checkpoints
-                    files.write_atomically(folder / format.HISTORY, files.format_rows(history))
+                    files.write_atomically(folder / HISTORY, files.format_rows(history))
             self._write_record()
             for point in runs.checkpoints(folder, "resume") if folder and discard_resume_points else ():
                 writer.remove(point)
@@ -175,7 +176,7 @@ class RunStore:
     def _write(self, path: Path, arrays: Tree, about: dict[str, Json], history: list[Row] | None = None) -> None:
         def newest() -> list[str]:
             self._check_lock()
-            return [each.name for kind in format.KINDS for each in runs.checkpoints(path.parent, kind)[:1]]
+            return [each.name for kind in KINDS for each in runs.checkpoints(path.parent, kind)[:1]]
 
         earlier = [path.parent / name for name in self._channel.on_leader(newest)]
         writer.write(path, arrays, about, history, earlier=earlier, channel=self._channel, guard=self._check_lock)

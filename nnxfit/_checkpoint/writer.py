@@ -14,6 +14,7 @@ from nnxfit._base.graph import KeyPath
 from nnxfit._base.types import Json
 from nnxfit._checkpoint import format, in_bucket, on_disk, storage
 from nnxfit._checkpoint.format import Checksum, SavedCheckpoint
+from nnxfit._checkpoint.names import HISTORY
 from nnxfit._checkpoint.shards import Chunk, Shards, Tree
 from nnxfit._compat import orbax_files
 
@@ -36,7 +37,7 @@ def write(
     place, keys = _place(folder), storage.stored_keys(arrays)
     stored = {keys[path]: shards for path, shards in arrays.items() if 0 not in shards.grid.shape}
     described = [*orbax_files.DESCRIPTIONS, *map(orbax_files.array_file, stored)] if stored else []
-    described += [format.HISTORY] if history is not None else []
+    described += [HISTORY] if history is not None else []
 
     def begin() -> str:
         chunks = [orbax_files.array_file(each, chunk) for each in stored for chunk in stored[each].grid.chunks()]
@@ -46,7 +47,7 @@ def write(
         written, sums = _write_chunks(draft, stored, shares=earlier is not None)
         if cluster.leads():
             if history is not None:
-                (draft.local / format.HISTORY).write_text(files.format_rows(history), newline="")
+                (draft.local / HISTORY).write_text(files.format_rows(history), newline="")
             _require_readable(draft.local, stored, written)
             written += described
         missing = [name for name in written if name not in sums]

@@ -6,6 +6,7 @@ twice. There, each step keeps the old value of a weight that it would ruin.
 """
 
 import math
+from enum import Enum
 from typing import NamedTuple
 
 import jax
@@ -67,5 +68,5 @@ def _ruined(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.isfinite(old) & ~jnp.isfinite(new)
 
 
-def _in(space: jax.memory.Space, array: Leaf) -> jax.Array:
+def _in(space: Enum, array: Leaf) -> jax.Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)

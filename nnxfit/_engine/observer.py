@@ -79,7 +79,7 @@ class Observer:
 
         def observed(objects: Node, batch: PyTree, clock: Clock) -> jax.Array:
             with ExitStack() as stack:
-                _follow_gradients(stack, *objects, on_gradient)
+                _follow_gradients(stack, objects[0], objects[1], on_gradient)
                 if on_call:
                     _follow_modules(stack, objects[0], count_examples(batch), on_call)
                 return jnp.isfinite(jnp.array(watched_for_nan(step(objects, batch, clock)))).all()

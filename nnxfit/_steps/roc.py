@@ -35,7 +35,7 @@ def tally(outputs: jax.Array, labels: jax.Array) -> Tally:
     scores, positive, counted = (jnp.stack(each, axis=-1) for each in zip(*ways, strict=True))
     several = (positive[..., -1].sum(-1) > 1).ravel()
     inputs = {"scores": scores, "positive": positive, "weights": widen(counted), "several": several}
-    return Tally(inputs, Curves(*scores.shape[-2:], scores.dtype), weights="weights")
+    return Tally(inputs, Curves(scores.shape[-2], len(ways), scores.dtype), weights="weights")
 
 
 class Curves(nnx.Metric):
@@ -101,7 +101,7 @@ def _merge(groups: int, stored: jax.Array, new: jax.Array) -> jax.Array:
 def _area(scores: np.ndarray, negative: np.ndarray, positive: np.ndarray) -> float:
     rank = np.unique(scores, return_inverse=True)[1]
     negative, positive = np.bincount(rank, negative), np.bincount(rank, positive)
-    return positive @ (np.cumsum(negative) - negative / 2) / (positive.sum() * negative.sum())
+    return float(positive @ (np.cumsum(negative) - negative / 2) / (positive.sum() * negative.sum()))
 
 
 def _log_odds(outputs: jax.Array) -> jax.Array:

@@ -10,7 +10,8 @@ from typing import Any
 from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import DamagedError, PathLike, as_path
 from nnxfit._base.types import Data
-from nnxfit._checkpoint import format, locks, runs
+from nnxfit._checkpoint import locks, runs
+from nnxfit._checkpoint.names import VERSION, require_version
 from nnxfit._fit.fit import fit
 from nnxfit._fit.load_run import load_run
 from nnxfit._loop.run import Run
@@ -139,9 +140,9 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
     files.require_writable(root, "A sweep keeps its locks there, so pass a ckpt_dir that is a writable folder.")
     path = root / "sweep.json"
     if not files.is_file(path) or not runs.newest_first(root):
-        files.write_atomically(path, files.format_json({"format": format.VERSION, "arguments": ours}, path.name))
+        files.write_atomically(path, files.format_json({"format": VERSION, "arguments": ours}, path.name))
     content = files.read_json(path)
-    format.require_version(content, path)
+    require_version(content, path)
     if content.get("arguments") != ours:
         raise ValueError(
             f"The sweep in {text.short_path(root)} was run with {content.get('arguments')}, and this call has {ours}. "

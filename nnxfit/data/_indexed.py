@@ -80,11 +80,6 @@ class IndexedExamples(Source):
         for start in range(0, self._data.size, rows):
             yield jax.tree.map(lambda array, start=start: array[start : start + rows], self.arrays)
 
-    def indices(self, cursor: Cursor) -> np.ndarray | None:
-        if self.shares > 1 or self._data.filtered:
-            return None
-        return self._data.order(cursor.epoch)[cursor.batches * self._batch_size :][: self._batch_size]
-
     def _differs(self) -> bool:
         if _shares.differ([np.array(self._data.size)]):
             return True

@@ -100,10 +100,6 @@ class Source:
         """This process's batches of epoch 1, with their labels on the host."""
         return (labels_on_host(batch) for batch, _ in self._batches(Cursor()))
 
-    def indices(self, cursor: Cursor) -> np.ndarray | None:
-        """The places in the data of the examples of the cursor's next batch, if they have any."""
-        return None
-
     def end_epoch(self) -> Json:
         """Gives the state of the cursor that starts the next epoch."""
         self.hooks.note_end()

@@ -17,6 +17,7 @@ from nnxfit import load_ckpt, save_ckpt
 from nnxfit._base import files
 from nnxfit._checkpoint import format, runs, storage, writer
 from nnxfit._checkpoint.find import find
+from nnxfit._checkpoint.names import MANIFEST, is_checkpoint
 from nnxfit._checkpoint.shards import shards_of
 
 ABOUT = {"kind": "model", "step": 1}
@@ -46,7 +47,7 @@ def files_in(folder):
 
 
 def others_in(folder):
-    return files_in(folder) - {format.MANIFEST, *format.SavedCheckpoint(folder).about["files"]}
+    return files_in(folder) - {MANIFEST, *format.SavedCheckpoint(folder).about["files"]}
 
 
 def test_saving_again_keeps_the_users_files_and_a_checkpoint_inside(tmp_path):
@@ -77,7 +78,7 @@ def test_pruning_leaves_only_the_users_files_and_they_are_no_checkpoint(tmp_path
     add(tmp_path / "resume-2")
     for step in (2, 3):
         if damaged:
-            (tmp_path / f"resume-{step}" / format.MANIFEST).write_text("{")
+            (tmp_path / f"resume-{step}" / MANIFEST).write_text("{")
         writer.remove(tmp_path / f"resume-{step}")
     assert sorted(os.listdir()) == ["resume-1", "resume-2"] and files_in(tmp_path / "resume-2") == set(MINE)
     assert runs.checkpoints(tmp_path, "resume") == [find(tmp_path, "last")] == [tmp_path / "resume-1"]
@@ -112,7 +113,7 @@ def test_a_kill_between_any_two_changes_to_the_disk_loses_nothing(tmp_path, repl
     for copy in tmp_path.glob("killed-*"):
         writer.tidy(copy)
         folder = copy / "best-1"
-        seen.add(value := read(folder) if format.is_checkpoint(folder) else None)
+        seen.add(value := read(folder) if is_checkpoint(folder) else None)
         assert os.listdir(copy) == ["best-1"] and (others_in if value else files_in)(folder) == set(MINE)
     assert seen == {1.0, 2.0 if replacing else None}
 
@@ -197,9 +198,9 @@ def test_a_save_that_orbax_left_incomplete_does_not_count(tmp_path, monkeypatch,
 
 def test_no_flipped_bit_changes_what_a_manifest_says(tmp_path):
     write(folder := tmp_path / "one", loop={"cursor": [2, 3]})
-    content, expected = (folder / format.MANIFEST).read_bytes(), format.SavedCheckpoint(folder).about
+    content, expected = (folder / MANIFEST).read_bytes(), format.SavedCheckpoint(folder).about
     for index, bit in itertools.product(range(len(content)), (1, 2, 32)):
-        (folder / format.MANIFEST).write_bytes(content[:index] + bytes([content[index] ^ bit]) + content[index + 1 :])
+        (folder / MANIFEST).write_bytes(content[:index] + bytes([content[index] ^ bit]) + content[index + 1 :])
         try:
             about = format.SavedCheckpoint(folder).about
         except files.DamagedError:

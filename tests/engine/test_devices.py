@@ -2,7 +2,8 @@ import pytest
 from helpers import ROOT, python
 
 
-@pytest.mark.parametrize("name", ["on_four_devices", pytest.param("on_meshes", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["on_four_devices", "on_meshes", "debugging_on_meshes"])
 def test_on_four_devices(name):
     """The number of devices is fixed when JAX starts, so those tests need a process of their own."""
     output = python(

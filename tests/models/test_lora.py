@@ -146,7 +146,7 @@ def test_an_adapter_loads_onto_a_fresh_base_and_no_mismatch_is_silent(path, recw
         load_ckpt(adapt(Net(seed=5), alpha=4), path)
     with pytest.raises(ValueError, match=r"head/lora_a is \(8, 2\) there and \(8, 3\) here"):
         load_ckpt(adapt(Net(), rank=3), path)
-    with pytest.raises(ValueError, match="this model has none. Call add_lora"):
+    with pytest.raises(ValueError, match=r"this model has none\. Call add_lora"):
         load_ckpt(Net(), path)
 
 
