@@ -1,0 +1,1 @@
+"""The models and the contenders of real_models.py."""
