@@ -1,28 +1,76 @@
 """The README's and the docs' code runs as written. Each page starts where the README's script ends."""
 
 import re
+import warnings
 
+import numpy as np
 import pytest
 from helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import nnxfit
+
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def code(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page):
+    """Each block of Python, with the output that the page shows right after it."""
+    return re.findall(r"^```python\n(.*?)^```(?:\s*^```text\n(.*?)^```)?", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def words(text):
+    return " ".join(text.split())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
-def test_the_code_runs(page):
-    names = {}
-    for source in dict.fromkeys([PAGES[0], page]):
-        for block in code(source):
-            exec(compile(block, source.name, "exec"), names)
-    assert names["run"].status in ("finished", "stopped")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, monkeypatch, capsys):
+    names, runs, fit = {}, [], nnxfit.fit
+
+    def recording_fit(*arguments, **options):
+        runs.append(fit(*arguments, **options))
+        return runs[-1]
+
+    monkeypatch.setattr(nnxfit, "fit", recording_fit)
+    exec(blocks(README)[0][0], names)
+    assert np.mean(names["predict"](names["model"], names["x"][1500:] / 16).argmax(-1) == names["y"][1500:]) > 0.88
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for code, shown in blocks(page)[page == README :]:
+            capsys.readouterr()
+            exec(compile(code, page.name, "exec"), names)
+            assert words(shown) in words(capsys.readouterr().out)
+    assert [str(each.message) for each in caught if str(ROOT / "nnxfit") in each.filename] == []
+    for run in runs:
+        assert run.status in ("finished", "stopped") and run.history
+        assert np.isfinite([value for row in run.history for name, value in row.items() if "loss" in name]).all()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@each_page
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+
+
+@each_page
+def test_the_scripts_that_a_page_names_exist_and_take_its_flags(page):
+    for script, flags in re.findall(r"python ((?:examples|benchmarks|tests)/\S+\.py)([^`\n]*)", page.read_text()):
+        source = (ROOT / script).read_text() + (ROOT / "examples/common.py").read_text()
+        assert [flag for flag in re.findall(r"--[\w-]+", flags) if f'"{flag}"' not in source] in ([], ["--help"])
+
+
+def test_the_readme_lists_every_page_and_a_test_runs_every_example():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()] == []
+    examples = {path.stem for path in (ROOT / "examples").glob("*.py")} - {"common"}
+    tests = "".join(path.read_text() for path in (ROOT / "Makefile", *(ROOT / "tests").rglob("test_*.py")))
+    assert [name for name in examples if not re.search(rf'example\("{name}"|{name}\.py', tests)] == []
+    assert [name for name in examples if f"/{name}.py)" not in (ROOT / "docs/examples.md").read_text()] == []

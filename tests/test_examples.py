@@ -95,3 +95,16 @@ def test_shadow_models():
     assert "6 shadow models on 1,000 examples" in example("shadow_models", flags, 1000)
     runs = [nnxfit.load_run(path.parent) for path in Path().glob("checkpoints/*/*/scores.npy")]
     assert len(runs) == 6 and all(run.best.value > 0.45 and run.metrics["train/penalty"] > 0 for run in runs)
+
+
+def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
+    import mlflow
+
+    example("optuna_mlflow", "--trials 8 --epochs 4", 1280)
+    rows = nnxfit.list_runs().rows
+    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    tracked = client.search_runs([client.get_experiment_by_name("optuna").experiment_id])
+    assert {run.info.run_name: run.data.tags["nnxfit.status"] for run in tracked} == {
+        row["name"]: row["status"] for row in rows
+    }
+    assert len(rows) == 8 and {row["status"] for row in rows} == {"finished", "pruned"}

@@ -58,8 +58,6 @@ class Engine:
         self.totals = totals and runner.layout.replicate(totals)
         self.failure: Failure | None = None
         self._in_flight: deque[_Call] = deque()
-        # A gradient that ruins the weights at the end of one call shows only in the next one's loss.
-        self._finished: deque[_Call] = deque(maxlen=1)
         self._averages = any(map(has_average, named_optimizers(state.optimizer).values()))
         self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
         self._weights = (state.graph, Weights.of(state.graph))
@@ -97,11 +95,10 @@ class Engine:
         """Waits for an earlier call if the host is too far ahead, and gives that call's step and totals."""
         if len(self._in_flight) <= _CALLS_IN_FLIGHT:
             return None
-        if _failed_at(self._in_flight[0].totals):
+        if self._has_failed(self._in_flight[0], self._in_flight[1].state):
             self.wait()
             return None
         call = self._in_flight.popleft()
-        self._finished.extend([call] if call.state else [])
         return call.work.steps.first_step + call.work.steps.length, call.totals
 
     def is_idle(self) -> bool:
@@ -109,8 +106,7 @@ class Engine:
 
     def wait(self) -> Totals | None:
         """Waits for every call, and gives the totals since they were last reset."""
-        calls = [*self._finished, *self._in_flight]
-        self._finished.clear()
+        calls = list(self._in_flight)
         self._in_flight.clear()
         totals = None if self.totals is None else fetch(self.totals)
         if calls and totals and (totals.failed_at or self._are_ruined(calls[0].state, self.state.arrays)):
@@ -138,13 +134,13 @@ class Engine:
     def _are_ruined(self, before: Arrays | None, after: Arrays | None) -> bool:
         return before is not None and after is not None and self._weights[1].are_ruined(before, after)
 
+    def _has_failed(self, call: _Call, after: Arrays | None) -> bool:
+        """A weight that is ruined may not show in the loss for long, as with the embedding of a rare token."""
+        return bool(_failed_at(call.totals)) or self._are_ruined(call.state, after)
+
     def _first_failure(self, calls: list[_Call]) -> Failure:
         afterwards = [*(call.state for call in calls[1:]), self.state.arrays]
-        call = next(
-            call
-            for call, after in zip(calls, afterwards, strict=True)
-            if _failed_at(call.totals) or self._are_ruined(call.state, after)
-        )
+        call = next(call for call, after in zip(calls, afterwards, strict=True) if self._has_failed(call, after))
         (spec, block, steps), failed_at = call.work, _failed_at(call.totals)
         at = failed_at - 1 - steps.first_step if failed_at else steps.length - 1
         if call.state is not None:

@@ -13,7 +13,7 @@ from flax import nnx
 
 from nnxfit._base.graph import Arrays, Graph, KeyPath, by_path
 from nnxfit._base.types import Node, PyTree
-from nnxfit._compat.subclass import around_calls
+from nnxfit._compat.classes import around_calls
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._engine.runner import Runner
 from nnxfit._steps.clock import Clock

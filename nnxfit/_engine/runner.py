@@ -126,7 +126,9 @@ class Runner:
         shardings, batch = [each.sharding for each in self._types], self.layout.unpad(fields, spec)
         changes, entry = self.layout.call(self._graph, self._readings, shardings, state, batch, clock)
         if self.guards is None:
-            self.guards = self._weights is not None and not is_small(changes)
+            # Weights that are split over processes could only be checked by gathering them after each call.
+            are_at_hand = all(each.is_fully_addressable or each.is_fully_replicated for each in shardings)
+            self.guards = self._weights is not None and not (is_small(changes) and are_at_hand)
         if self._weights is None or not self.guards:
             return changes, entry
         changes, ruins = self._weights.guarded(state, changes, (failed_at > 0) | ~entry.finite)

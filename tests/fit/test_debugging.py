@@ -104,6 +104,19 @@ def test_a_gradient_at_fault_names_its_parameter_under_the_users_own_jit(at, is_
     assert f"after step {at}.\nA gradient is at fault: the loss is finite, and the gradient of hidden/bias" in message
 
 
+def test_a_ruined_weight_that_no_later_batch_uses_is_found_at_its_step(is_small):
+    class Lengths(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Param(jnp.ones((3, 2)).at[2].set(0))  # the gradient of a norm is NaN at 0
+
+        def __call__(self, ids):
+            return jnp.linalg.norm(self.table[ids], axis=-1, keepdims=True)
+
+    data = [(np.array([0, 2 if step == 3 else 1]), np.array([0, 1])) for step in range(1, 31)]
+    message = failure_of(Lengths(), data, steps_per_call=2, num_epochs=1)
+    assert "after step 3.\nA gradient is at fault: the loss is finite, and the gradient of table" in message
+
+
 @slow
 def test_the_loss_the_update_and_a_models_own_code_are_told_apart():
     class Inline(Net):

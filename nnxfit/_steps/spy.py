@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flax import nnx
 
 from nnxfit._base.types import PyTree
-from nnxfit._compat.subclass import around_calls
+from nnxfit._compat.classes import around_calls
 
 
 class Noted(NamedTuple):
