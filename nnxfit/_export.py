@@ -32,23 +32,26 @@ def export(
     shapes: PyTree = None,
     constraints: Sequence[str] = (),
 ) -> None:
-    """Writes the model in eval mode, weights included, for any batch size.
-
-    A path that ends in `.onnx` gets ONNX (extra `onnx`), once ONNX Runtime has given the model's outputs for the
-    example. Any other gets JAX's format (extra `export`), which a process with JAX alone runs as
-    `jax.export.deserialize(Path(path).read_bytes()).call(inputs)`.
+    """Writes the model and its weights to one file, which runs in eval mode at any batch size.
 
     Args:
+        model: any NNX module.
+        path: the file to write. If it ends in `.onnx`, the format is ONNX (extra `onnx`), and the file is written only
+            if ONNX Runtime reproduces the model's outputs for `example`. Any other name gets JAX's format (extra
+            `export`), which needs only JAX to run.
         example: a batch of inputs, which fixes the dtypes and the axes that are not symbolic. Several inputs are a
             tuple or a dict, as for `predict`, and `call` takes them in that same form.
-        platforms: where JAX's format may run, such as `("cpu", "cuda", "tpu")`. None means the CPU and the present one.
-        shapes: a name for each axis that may have any size, such as "batch, length". "_" and "..." stand for the
-            example's sizes. One text is for all inputs, and a tuple or dict has one for each. None means "batch, ...".
+        platforms: where JAX's format may run, such as `("cpu", "cuda", "tpu")`. None means the CPU and the current
+            platform.
+        shapes: a name for each axis that may have any size, such as "batch, length". "_" and "..." keep the example's
+            sizes. One string applies to all inputs; a tuple or dict has a string for each. None means "batch, ...".
         constraints: limits on those names, such as `["length <= 512"]`.
 
-    Example:
-        tokens = {"input_ids": ids, "attention_mask": mask}
-        export(model, "model.onnx", tokens, shapes="batch, length", constraints=["length <= 512"])
+    >>> from pathlib import Path
+    >>> from nnxfit import export
+    >>> export(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), "model.jax", np.ones((2, 3), np.float32))
+    >>> jax.export.deserialize(Path("model.jax").read_bytes()).call(np.ones((5, 3), np.float32)).shape
+    (5, 2)
     """
     checks.model(model, "export(model, path, example)")
     target = local_path("path", path)

@@ -33,16 +33,26 @@ def evaluate(
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
 ) -> dict[str, float]:
-    """Whole-set metrics of the model in eval mode. The model is not changed.
+    """Computes metrics over a whole data set, with the model in eval mode. The model is not changed.
 
     Args:
-        data: any form that `fit` takes.
-        eval_step: `eval_step(model, batch)` as for `fit`, or an `objective(model, batch, clock)`, whose clock is at
-            step 0 of epoch 1 with a progress of 1. None gives "loss", and "accuracy" where the labels are classes.
+        model: any NNX module.
+        data: the data set, in any form that `fit` accepts.
+        eval_step: `eval_step(model, batch)` as for `fit`, or an `objective(model, batch, clock)`. An objective's clock
+            has step 0, epoch 1 and progress 1. None gives "loss", and also "accuracy" if the labels are classes.
         batch_size: as for `fit`.
-        max_batches: scores only the first batches.
-        loss_fn: as for `fit`, in the place of `eval_step`. None means cross-entropy.
-        mesh, batch_axis: as for `fit`.
+        max_batches: evaluates only this many batches from the start. None means all.
+        loss_fn: as for `fit`. None means cross-entropy. It cannot be combined with `eval_step`.
+        mesh: the devices to run on, as for `fit`.
+        batch_axis: the mesh axis that splits each batch, as for `fit`.
+
+    Returns:
+        The value of each metric, by name.
+
+    >>> from nnxfit import evaluate
+    >>> model = nnx.Sequential(nnx.identity)  # its inputs are its logits
+    >>> evaluate(model, (np.eye(4), np.array([0, 1, 2, 0])))["accuracy"]
+    0.75
     """
     checks.model(model, "evaluate(model, data)")
     if max_batches is not None:
@@ -69,11 +79,21 @@ def predict(
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
 ) -> PyTree:
-    """The outputs of the model in eval mode, as NumPy arrays in the order of the inputs.
+    """Runs the model in eval mode on all the inputs, one batch at a time.
 
     Args:
-        inputs: the inputs that `fit` took, alone or in any form of data. Labels are ignored.
-        batch_size, mesh, batch_axis: as for `fit`.
+        model: any NNX module. It is not changed.
+        inputs: the model's inputs alone, or any form of data that `fit` accepts. Labels are ignored.
+        batch_size: as for `fit`.
+        mesh: the devices to run on, as for `fit`.
+        batch_axis: the mesh axis that splits each batch, as for `fit`.
+
+    Returns:
+        The outputs, as NumPy arrays in the order of the inputs.
+
+    >>> from nnxfit import predict
+    >>> predict(nnx.Sequential(jnp.square), np.arange(4.0), batch_size=2).tolist()
+    [0.0, 1.0, 4.0, 9.0]
     """
     checks.model(model, "predict(model, inputs)")
     graph, state, layout = _placed(model, mesh, batch_axis)

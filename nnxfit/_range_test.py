@@ -68,14 +68,32 @@ def find_lr(
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
 ) -> RangeTest:
-    """Trains a copy of the model at a rate that grows from `low` to `high`, until the loss blows up.
+    """Finds a learning rate: trains a copy of the model at a growing rate, until the loss diverges.
 
     Args:
+        model: any NNX module. It is not changed, and no file is written.
+        train_ds: the training set, as for `fit`.
         make_tx: makes the optax transformation from a schedule, as `optax.adam` does.
+        low: the first rate.
+        high: the last rate. The rate grows by the same factor at each step.
         steps: how many rates to try.
-        wrt: the NNX filter of what trains.
+        wrt: an NNX filter that picks the variables to train.
+        loss_fn: as for `fit`.
+        train_step: as for `fit`. It must report "loss".
+        batch_size: as for `fit`.
+        seed: as for `fit`.
+        mesh: as for `fit`.
+        batch_axis: as for `fit`.
 
-    The other arguments are as for `fit`. Nothing is written, and the model is not changed.
+    Returns:
+        An object with the `rates` that were tried, their smoothed `losses`, a `plot()` method, and a `suggestion`,
+        which is a tenth of the rate with the lowest loss.
+
+    >>> from nnxfit import find_lr
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> found = find_lr(model, data, optax.sgd, low=1e-3, high=1.0, steps=20)
+    >>> round(found.suggestion, 3)  # the loss was still falling at the last rate
+    0.1
     """
     checks.model(model, "find_lr(model, train_ds)")
     checks.function("make_tx", make_tx, "of a schedule, such as optax.adam")

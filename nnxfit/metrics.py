@@ -31,20 +31,55 @@ _Finish = Callable[[np.ndarray], np.ndarray]
 
 
 def mse(outputs: PyTree, targets: PyTree) -> jax.Array:
-    """The mean squared error, for use as `loss_fn`. Of a dict or tuple of outputs, the sum of each one's."""
+    """The mean squared error, for use as `loss_fn`.
+
+    Args:
+        outputs: the model's outputs: an array, or a dict or tuple of arrays.
+        targets: the wanted outputs, in the same structure.
+
+    Returns:
+        A scalar. With several outputs, it is the sum of their mean errors.
+
+    >>> from nnxfit import metrics
+    >>> float(metrics.mse(np.array([1.0, 5.0]), np.array([1.0, 2.0])))
+    4.5
+    """
     return reduce(add, (_squared(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
 
 
 def l1(outputs: PyTree, targets: PyTree) -> jax.Array:
-    """The mean absolute error, for use as `loss_fn`. Of a dict or tuple of outputs, the sum of each one's."""
+    """The mean absolute error, for use as `loss_fn`.
+
+    Args:
+        outputs: the model's outputs: an array, or a dict or tuple of arrays.
+        targets: the wanted outputs, in the same structure.
+
+    Returns:
+        A scalar. With several outputs, it is the sum of their mean errors.
+
+    >>> from nnxfit import metrics
+    >>> float(metrics.l1(np.array([1.0, 5.0]), np.array([1.0, 2.0])))
+    1.5
+    """
     return reduce(add, (jnp.abs(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
 
 
 def summed(finish: Callable[..., Metric], *values: jax.typing.ArrayLike) -> Sum:
-    """The metric `finish(*sums)`, where each of `values` is summed over all batches.
+    """Makes a metric of your own from sums over all batches.
 
-    `finish` gets float64 NumPy arrays, and returns a number, an array or a dict of them. The root mean
-    squared error is `summed(lambda s, n: (s / n) ** 0.5, (errors**2).sum(), errors.size)`.
+    Args:
+        finish: `finish(*sums)` gets the sums as float64 NumPy arrays, and returns a number, an array or a dict of them.
+        *values: this batch's real numbers or arrays. Each is added up over the batches.
+
+    Returns:
+        A metric for a step to return. Its value is `finish(*sums)`.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> def eval_step(model, batch):
+    ...     errors = batch[0] - batch[1]
+    ...     return {"rmse": metrics.summed(lambda total, n: (total / n) ** 0.5, (errors**2).sum(), errors.size)}
+    >>> evaluate(nnx.Sequential(), (np.array([1.0, 7.0]), np.zeros(2)), eval_step, batch_size=1)
+    {'rmse': 5.0}
     """
     checks.function("finish", finish, "of the sums")
     if any(map(jnp.iscomplexobj, values)):
@@ -53,9 +88,21 @@ def summed(finish: Callable[..., Metric], *values: jax.typing.ArrayLike) -> Sum:
 
 
 def tally(metric: nnx.Metric, **inputs: PyTree) -> Tally:
-    """The value of an `nnx.metrics` object that is reset, and then updated with each batch's `inputs`.
+    """Lets a step report an `nnx.metrics` object, which is reset and then updated with each batch.
 
-    A copy is used, so one object can serve in training and in several evaluations at once.
+    Args:
+        metric: an `nnx.Metric`. It is copied, so one object can serve in training and in several evaluations at once.
+        **inputs: this batch's arguments for `metric.update`.
+
+    Returns:
+        A metric for a step to return. Its value is `metric.compute()`.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> average = nnx.metrics.Average()
+    >>> def eval_step(model, batch):
+    ...     return {"mean": metrics.tally(average, values=batch["x"])}
+    >>> evaluate(nnx.Sequential(), {"x": np.array([1.0, 7.0])}, eval_step, batch_size=1)
+    {'mean': 4.0}
     """
     if not isinstance(metric, nnx.Metric):
         raise TypeError(f"tally needs an nnx.Metric, such as nnx.metrics.Accuracy(), got {checks.brief(metric)}.")
@@ -63,13 +110,44 @@ def tally(metric: nnx.Metric, **inputs: PyTree) -> Tally:
 
 
 def psnr(outputs: jax.Array, targets: jax.Array, peak: float = 1.0) -> Sum:
-    """The peak signal-to-noise ratio in dB, from the whole set's mean squared error."""
+    """The peak signal-to-noise ratio in dB, from the mean squared error over the whole data set.
+
+    Args:
+        outputs: the model's outputs.
+        targets: the clean signal, with the shape of `outputs`.
+        peak: the largest value that the signal can have, such as 1 or 255.
+
+    Returns:
+        A metric for a step to return.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> outputs, targets = np.array([9.0, 1.0]), np.array([10.0, 0.0])
+    >>> def eval_step(model, batch):
+    ...     return {"psnr": metrics.psnr(*batch, peak=10)}
+    >>> evaluate(nnx.Sequential(), (outputs, targets), eval_step)
+    {'psnr': 20.0}
+    """
     errors = _errors(outputs, targets)
     return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, _squared(errors).sum())
 
 
 def snr(outputs: jax.Array, targets: jax.Array) -> Sum:
-    """The signal-to-noise ratio in dB: the whole set's variance over its mean squared error."""
+    """The signal-to-noise ratio in dB: the variance of all targets, divided by the mean squared error.
+
+    Args:
+        outputs: the model's outputs.
+        targets: the clean signal, with the shape of `outputs`.
+
+    Returns:
+        A metric for a step to return.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> outputs, targets = np.array([9.0, -9.0]), np.array([10.0, -10.0])
+    >>> def eval_step(model, batch):
+    ...     return {"snr": metrics.snr(*batch)}
+    >>> evaluate(nnx.Sequential(), (outputs, targets), eval_step)
+    {'snr': 20.0}
+    """
     signal = widen(targets)
     total, noise = signal.sum(), _squared(_errors(outputs, targets)).sum()
     sums = (signal.size, total.real, total.imag, _squared(signal).sum(), noise)
@@ -77,10 +155,23 @@ def snr(outputs: jax.Array, targets: jax.Array) -> Sum:
 
 
 def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Sum:
-    """Counts, with a row for each true class and a column for each predicted one.
+    """Counts how often each class is predicted as each other class.
 
-    Labels that are no class, or that the job's loss leaves out, do not count. Where examples have several tags,
-    it is a 2 x 2 matrix for each tag.
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+
+    Returns:
+        A metric for a step to return. Its value has a row for each true class and a column for each predicted class.
+        With multi-label tags, it is a 2 x 2 matrix for each tag.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
+    >>> def eval_step(model, batch):
+    ...     return {"confusion": metrics.confusion_matrix(*batch)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'confusion': [[1, 1], [0, 2]]}
     """
     form, count = classes.require_form(logits, labels), classes.count_classes(logits.shape)
     predicted, true, counted = map(unsplit, classes.compare(logits, labels, form))
@@ -89,41 +180,114 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Sum:
 
 
 def macro_f1(logits: jax.Array, labels: jax.Array) -> Sum:
-    """The mean F1 score of the classes, or of the tags, that occur among the labels or the predictions.
+    """The F1 score of each class or multi-label tag, averaged with equal weights.
 
-    Labels that are no class, or that the job's loss leaves out, do not count.
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+
+    Returns:
+        A metric for a step to return. Its value is the mean over the classes or tags that occur in the labels or the
+        predictions.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
+    >>> def eval_step(model, batch):
+    ...     return {"f1": metrics.macro_f1(*batch)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'f1': 0.733...}
     """
     return _of_each_class(logits, labels, lambda hits, true, predicted: 2 * hits / (true + predicted), per_class=False)
 
 
 def precision(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
-    """The share of a class's predictions that are right, or 0 if it has none, as the mean over the classes or tags.
+    """For each class, the fraction of its predictions that are right. It is 0 for a class that is never predicted.
 
-    Classes count as in `macro_f1`. With `per_class`, it is a vector, with NaN for those that never occur.
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+        per_class: whether to give a value for each class or tag, in place of their mean.
 
+    Returns:
+        A metric for a step to return. A class that occurs in neither the labels nor the predictions is left out of the
+        mean, and is NaN with `per_class`.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
     >>> def eval_step(model, batch):
-    ...     return {"precision": precision(model(batch[0]), batch[1], per_class=True)}
+    ...     return {"precision": metrics.precision(*batch, per_class=True)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'precision': [1.0, 0.666...]}
     """
     return _of_each_class(logits, labels, lambda hits, true, predicted: hits / predicted, per_class)
 
 
 def recall(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
-    """The share of a class's examples that are found, or 0 if it has none. The rest is as for `precision`."""
+    """For each class, the fraction of its examples that are predicted right. It is 0 for a class without examples.
+
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+        per_class: whether to give a value for each class or tag, in place of their mean.
+
+    Returns:
+        A metric for a step to return. A class that occurs in neither the labels nor the predictions is left out of the
+        mean, and is NaN with `per_class`.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
+    >>> def eval_step(model, batch):
+    ...     return {"recall": metrics.recall(*batch)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'recall': 0.75}
+    """
     return _of_each_class(logits, labels, lambda hits, true, predicted: hits / true, per_class)
 
 
 def iou(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum:
-    """Intersection over union, of all the whole set's pixels at once. The rest is as for `precision`."""
+    """Intersection over union, computed over all pixels of the whole data set at once.
+
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+        per_class: whether to give a value for each class or tag, in place of their mean.
+
+    Returns:
+        A metric for a step to return. A class that occurs in neither the labels nor the predictions is left out of the
+        mean, and is NaN with `per_class`.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
+    >>> def eval_step(model, batch):
+    ...     return {"iou": metrics.iou(*batch, per_class=True)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'iou': [0.5, 0.666...]}
+    """
     return _of_each_class(logits, labels, lambda hits, true, predicted: hits / (true + predicted - hits), per_class)
 
 
 def top_k(logits: jax.Array, labels: jax.Array, k: int = 5) -> Sum:
-    """The share of labels that are among the `k` highest logits. Of equal logits, the first is the higher.
+    """The fraction of labels that are among the `k` highest logits. If logits are equal, the first ranks higher.
 
-    Labels count as in `macro_f1`. It is NaN where examples have several tags.
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+        k: how many of the highest logits count as a hit.
 
+    Returns:
+        A metric for a step to return. With multi-label tags, its value is NaN.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.array([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]]), np.array([1, 2])
     >>> def eval_step(model, batch):
-    ...     return {"top_3": top_k(model(batch[0]), batch[1], k=3)}
+    ...     return {"top_2": metrics.top_k(*batch, k=2)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'top_2': 0.5}
     """
     form, k = classes.require_form(logits, labels), checks.whole("k", k)
     if form == "binary" or k > logits.shape[-1]:
@@ -142,26 +306,45 @@ def auroc(outputs: jax.Array, labels: jax.Array) -> Tally:
     """The area under the ROC curve. It is exact for small sets, and within 1e-3 for any.
 
     Args:
-        outputs: logits or probabilities. One output is the score of class 1. Of several classes, each is scored
-            against the rest by its probability, and each tag by its own output.
-        labels: they count as in `macro_f1`.
+        outputs: logits or probabilities. A single output is the score of class 1. With several classes, each is
+            compared with the rest by its probability. With multi-label tags, each tag is scored by its own output.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
 
     Returns:
-        The mean over the classes or tags that have both positive and negative examples, or NaN if none has.
+        A metric for a step to return. Its value is the mean over the classes or tags that have both positive and
+        negative examples, or NaN if there are none.
 
+    >>> from nnxfit import evaluate, metrics
+    >>> scores, labels = np.array([[0.1], [0.4], [0.3], [0.8]]), np.array([0, 0, 1, 1])
     >>> def eval_step(model, batch):
-    ...     return {"auroc": auroc(model(batch[0]), batch[1])}
+    ...     return {"auroc": metrics.auroc(*batch)}
+    >>> evaluate(nnx.Sequential(), (scores, labels), eval_step)
+    {'auroc': 0.75}
     """
     return roc.tally(outputs, labels)
 
 
 def perplexity(logits: jax.Array, labels: jax.Array) -> Sum:
-    """The exponential of the whole set's mean cross-entropy, over the labels that count as in `macro_f1`.
+    """The exponential of the mean cross-entropy over the whole data set.
 
-    Each output goes with the label at its own position. A `loss_fn` gets a language model's labels that way.
+    Each output is compared with the label at the same position. A `loss_fn` gets a language model's labels already
+    aligned in this way.
 
-    >>> def loss_fn(logits, labels):
-    ...     return cross_entropy(smoothing=0.1)(logits, labels), {"perplexity": perplexity(logits, labels)}
+    Args:
+        logits: the model's outputs, with the classes on the last axis.
+        labels: class numbers, one-hot rows or multi-label tags. A label does not count if it is not a class, such as
+            -100, or if the run's loss leaves it out.
+
+    Returns:
+        A metric for a step to return.
+
+    >>> from nnxfit import evaluate, metrics
+    >>> logits, labels = np.zeros((2, 8)), np.array([3, 5])
+    >>> def eval_step(model, batch):
+    ...     return {"perplexity": metrics.perplexity(*batch)}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
+    {'perplexity': 8.0...}
     """
     form = classes.known_form(logits, labels)
     losses, counted = classes.cross_entropy(logits, labels, form)[0], classes.compare(logits, labels, form).counted
@@ -177,13 +360,14 @@ def cross_entropy(
     Args:
         smoothing: the part of each target that is spread evenly over all classes.
         class_weights: a weight for each class. A single logit, or a tag, has the two classes 0 and 1.
-        ignore: a label to leave out of the loss and of the class metrics. -100 is left out in any case.
+        ignore: a label to leave out of the loss and of the class metrics. -100 is always left out too.
 
     Returns:
         A function of logits and labels, which may be class numbers, one-hot rows or probabilities.
 
-    >>> loss_fn = cross_entropy(smoothing=0.1, class_weights=[1, 3], ignore=255)
-    >>> round(float(loss_fn(jnp.array([[2.0, 0.0], [5.0, 1.0]]), jnp.array([0, 255]))), 4)
+    >>> from nnxfit import metrics
+    >>> loss_fn = metrics.cross_entropy(smoothing=0.1, class_weights=[1, 3], ignore=255)
+    >>> round(float(jax.jit(loss_fn)(np.array([[2.0, 0.0], [5.0, 1.0]]), np.array([0, 255]))), 4)
     0.4396
     """
     if not isinstance(smoothing, numbers.Real) or not 0 <= smoothing < 1:

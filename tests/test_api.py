@@ -1,11 +1,15 @@
 """The public surface. A released signature may gain optional arguments, and never change otherwise."""
 
+import dataclasses
 import doctest
 import importlib
 import inspect
-import pkgutil
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from flax import nnx
 from helpers import ROOT, python
@@ -42,22 +46,83 @@ def test_signatures_are_as_released():
     assert list(surface()) == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
-def test_every_public_name_has_a_docstring_and_is_in_the_reference():
-    reference = (ROOT / "docs/api.md").read_text()
+def documented():
+    """Every public function, class and method, by its full name."""
     for name, value in public():
-        assert value.__doc__ and re.search(rf"`{name.rpartition('.')[2]}\b", reference), name
+        yield name, value
+        for member, attribute in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_") and inspect.isfunction(attribute):
+                yield f"{name}.{member}", attribute
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        module.name
-        for module in pkgutil.walk_packages(nnxfit.__path__, "nnxfit.")
-        if ">>>" in inspect.getsource(importlib.import_module(module.name))
-    ],
-)
-def test_docstring_examples(name):
-    assert doctest.testmod(importlib.import_module(name)).failed == 0
+DOCUMENTED = dict(documented())
+REFERENCE = (ROOT / "docs/api.md").read_text()
+EXAMPLE_SCOPE = {"np": np, "jnp": jnp, "jax": jax, "optax": optax, "nnx": nnx}
+# An example is slow if it trains, downloads a model or imports TFDS.
+SLOW_EXAMPLE = re.compile(r"\b(fit|find_lr|sweep|audit|train_shadows|pretrained)\(|tensorflow_datasets")
+
+
+def parameters(value):
+    is_module = inspect.isclass(value) and issubclass(value, nnx.Module)
+    found = inspect.signature(value.__init__ if is_module else value).parameters
+    return {name: parameter for name, parameter in found.items() if name != "self"}
+
+
+def section(value, title):
+    found = re.search(rf"^{title}:\n((?:    .+\n?)+)", inspect.cleandoc(value.__doc__), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def example_of(name):
+    text = DOCUMENTED[name].__doc__ or ""
+    return doctest.DocTestParser().get_doctest(text, EXAMPLE_SCOPE, name, None, None)
+
+
+def case(name):
+    is_slow = any(SLOW_EXAMPLE.search(line.source) for line in example_of(name).examples)
+    return pytest.param(name, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_docstring_has_the_arguments_the_result_and_an_example(name):
+    value = DOCUMENTED[name]
+    assert value.__doc__
+    title = "Attributes" if dataclasses.is_dataclass(value) or hasattr(value, "_fields") else "Args"
+    assert re.findall(r"^    \**(\w+): \S", section(value, title), re.MULTILINE) == list(parameters(value))
+    if inspect.isfunction(value):
+        assert bool(section(value, "Returns")) == (inspect.signature(value).return_annotation is not None)
+    assert any(line.want for line in example_of(name).examples), "no example shows a result"
+
+
+@pytest.mark.parametrize("name", [case(name) for name in DOCUMENTED])
+def test_docstring_example_gives_the_result_that_it_shows(name, monkeypatch, request):
+    if name == "nnxfit.data.load":  # TFDS otherwise looks for a set's description in its public bucket
+        monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
+    if name == "nnxfit.loggers.WandB":  # W&B's service process would outlive the test, and keep its folder
+        request.addfinalizer(importlib.import_module("wandb").teardown)
+    example, report = example_of(name), []
+    assert not any(line.options.get(doctest.SKIP) for line in example.examples)
+    result = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example, out=report.append)
+    assert result.attempted > 0 and result.failed == 0, "".join(report)
+
+
+def test_reference_states_the_names_that_examples_get():
+    (sentence,) = re.findall(r"The examples assume[^.]+\.", REFERENCE)
+    assert re.findall(r"`(\w+)`", sentence) == list(EXAMPLE_SCOPE)
+
+
+def test_every_public_name_is_in_the_reference():
+    assert [name for name, _ in public() if not re.search(rf"`{name.rpartition('.')[2]}\b", REFERENCE)] == []
+
+
+def test_signatures_in_the_reference_name_real_arguments_in_their_order():
+    by_name = {name.rpartition(".")[2]: value for name, value in public()}
+    quoted = re.findall(r"(?:`|^)(\w+)\(([^`]+)\)\n?`", REFERENCE, re.MULTILINE)
+    quoted = [(name, arguments) for name, arguments in quoted if name not in ("help", "fn")]
+    assert {"fit", "evaluate", "Batches"} <= dict(quoted).keys()
+    for name, arguments in quoted:
+        named = re.findall(r"(?:^|,)\s*\**(\w+)", re.sub(r"\(.*?\)", "", arguments))
+        assert named == [each for each in parameters(by_name[name]) if each in named], name
 
 
 def test_importing_has_no_side_effect_and_fit_imports_no_other_framework():

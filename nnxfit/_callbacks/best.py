@@ -17,13 +17,19 @@ from nnxfit._loop.state import BestModel, Boundary, Ranking
 
 @dataclass(frozen=True)
 class Best:
-    """Which models `fit` keeps. Of equal scores, the earlier counts as better.
+    """Tells `fit` which models to keep. If two models have the same score, the earlier one wins.
 
-    Args:
-        metric: a name in the history, such as "valid/loss" or "train/loss". A bare "loss" means
-            "test/loss". None means the accuracy of classes, or else the loss.
-        mode: "min" or "max". None takes it from the name, where that is a common one.
+    Attributes:
+        metric: a name in the history, such as "valid/loss" or "train/loss". "loss" alone means "test/loss". None means
+            the accuracy if the labels are classes, and otherwise the loss.
+        mode: "min" or "max". None infers it from a common name, such as "loss" or "accuracy".
         keep: how many of the best models stay on disk.
+
+    >>> from nnxfit import Best, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, data, num_epochs=2, best=Best("loss"), progress=False)
+    >>> run.best.metric, run.best.mode
+    ('test/loss', 'min')
     """
 
     metric: str | None = None

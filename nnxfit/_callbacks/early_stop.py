@@ -14,13 +14,19 @@ from nnxfit._loop.state import Boundary
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStop:
-    """Stops the run at the first measurement that comes `patience` or more after the last improvement.
+    """Stops the run when a metric has not improved for `patience`. It checks each time the metric is measured.
 
-    Args:
+    Attributes:
         patience: a `Period`, or a number of epochs.
-        metric: a metric's name, as for `Best`. None means the one that picks the best model.
+        metric: a metric's name, as for `Best`. None means the metric that picks the best model.
         mode: "min" or "max". None takes it from `Best` or from the name.
-        min_delta: an improvement must be larger than this.
+        min_delta: a change counts as an improvement only if it is larger than this.
+
+    >>> from nnxfit import EarlyStop, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, data, optax.sgd(0.0), callbacks=[EarlyStop(patience=2)], progress=False)
+    >>> run.status, run.best.epoch, run.epoch
+    ('stopped', 1, 3)
     """
 
     patience: Period | int

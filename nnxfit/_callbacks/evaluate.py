@@ -25,14 +25,20 @@ _SECONDS_OF_SCORING_AFTER_A_SIGNAL = 1.0
 
 @dataclass(frozen=True, eq=False)
 class Evaluate:
-    """Scores a further data set every period, and at the last step.
+    """Evaluates the model on an extra data set, once every period and at the last step.
 
-    Args:
-        data: any form that `test_ds` may have.
-        eval_step: as for `fit`. None means the same scoring as `test_ds` gets.
+    Attributes:
+        data: the data set, in any form that `test_ds` may have.
+        eval_step: as for `fit`. None computes the same metrics as for `test_ds`.
         every: a `Period`, or a number of epochs.
         name: the metrics are logged as `<name>/<metric>`.
-        max_batches: scores only the first batches, for a quick look.
+        max_batches: evaluates only this many batches from the start. None means all.
+
+    >>> from nnxfit import Evaluate, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=3, callbacks=[Evaluate(data, every=2, name="valid")], progress=False)
+    >>> [row["epoch"] for row in run.history if "valid/loss" in row]
+    [2, 3]
     """
 
     data: Data

@@ -21,17 +21,24 @@ MAX_STATE_ARRAY_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Callback:
-    """Calls `fn(run)` every period, after any evaluation at that step.
+    """Calls `fn(run)` once every period, after any evaluation at that step.
 
-    `fn` may read or change `run.model` and `run.optimizer`, call `run.log`, and call `run.stop`. If it has
-    the methods `state_dict()` and `load_state_dict(state)`, its state is kept in resume points: numbers,
-    strings, small arrays, and lists, tuples and dicts of them. If it raises `optuna.TrialPruned`, the run ends at
-    that step with the status "pruned", and `fit` then raises it again.
+    `fn` may read or change `run.model` and `run.optimizer`, and may call `run.log` and `run.stop`. If it has the
+    methods `state_dict()` and `load_state_dict(state)`, a resumed run restores its state. That state may hold numbers,
+    strings, small arrays, and lists, tuples and dicts of them. If `fn` raises `optuna.TrialPruned`, the run ends at
+    that step with the status "pruned", and `fit` raises the error again.
 
-    Args:
+    Attributes:
         fn: the function, or a callable object.
         every: a `Period`, or a number of epochs.
-        after: leaves out the calls before this much training is done.
+        after: `fn` is not called until this much training is done. A `Period`, or a number of epochs.
+
+    >>> from nnxfit import Callback, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> report = Callback(lambda run: print("epoch", run.epoch), every=2)
+    >>> run = fit(model, data, num_epochs=4, callbacks=[report], progress=False)
+    epoch 2
+    epoch 4
     """
 
     fn: Callable[[Run], object]

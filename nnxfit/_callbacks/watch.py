@@ -23,16 +23,20 @@ from nnxfit._loop.state import Boundary
 
 @dataclass(frozen=True, kw_only=True)
 class Watch:
-    """Logs how large the gradients, the updates and the trained parameters are. The run's results stay the same.
+    """Logs the size of the gradients, the updates and the trained parameters. It does not change the results.
 
-    The L2 norms are logged as "grad_norm", "update_norm" and "param_norm", and for each layer as in
-    "grad_norm/layers/0". The gradient is that of the step just done, before any clipping by the optimizer.
+    The L2 norms are logged as "grad_norm", "update_norm" and "param_norm", and for each layer under names such as
+    "grad_norm/layers/0". The gradient is that of the latest step, before the optimizer clips it.
 
-    Args:
+    Attributes:
         every: a `Period` of steps, samples or epochs, or a number of epochs.
         histograms: whether each parameter and its gradient also get a histogram.
 
-    >>> callbacks = [Watch(every=Period(steps=100))]
+    >>> from nnxfit import Watch, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, optimizer=optax.sgd(0.1), num_epochs=1, callbacks=[Watch(every=1)], progress=False)
+    >>> round(run.metrics["update_norm"] / run.metrics["grad_norm"], 3)  # SGD's learning rate
+    0.1
     """
 
     every: Period | int

@@ -27,16 +27,22 @@ Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter = ...) -> None:
-    """Saves the model's state as one checkpoint: a file if `path` ends in `.safetensors`, else a folder.
+    """Saves the model's state as one checkpoint.
 
-    An earlier checkpoint there is replaced once the new one is whole, and files that you added to it stay.
-    A folder that holds files and no checkpoint is refused.
+    An earlier checkpoint at `path` is replaced only when the new one is complete, and files that you added to it stay.
+    A folder that holds files but no checkpoint is refused.
 
     Args:
-        only: an NNX filter of what to save. The checkpoint lists the rest, so `load_ckpt` needs no filter.
+        model: any NNX module.
+        path: where to save. A name that ends in `.safetensors` gives a file, and any other name gives a folder.
+        only: an NNX filter that picks what to save, such as `nnx.LoRAParam`. The checkpoint lists what was left out, so
+            `load_ckpt` needs no filter.
 
-    Example:
-        save_ckpt(model, "adapter.safetensors", only=nnx.LoRAParam)
+    >>> from safetensors.numpy import load_file
+    >>> from nnxfit import save_ckpt
+    >>> save_ckpt(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), "bias.safetensors", only=nnx.PathContains("bias"))
+    >>> list(load_file("bias.safetensors"))
+    ['bias']
     """
     checks.model(model, "save_ckpt(model, path)")
     folder = files.as_path("path", path)
@@ -73,25 +79,33 @@ def load_ckpt(
     missing_ok: bool = False,
     rename: Rename | None = None,
 ) -> M:
-    """Fills the model from a checkpoint, sets eval mode and returns it.
+    """Loads a checkpoint into the model, in place, and sets eval mode.
 
     Paths, shapes and dtypes are checked first, and on any error the model is left as it was.
 
     Args:
         model: the model to fill, which may come from `nnx.eval_shape`. Its arrays keep their sharding.
-        ckpt_dir: a root of runs (the newest that has the checkpoint is taken, and named), a run's folder,
-            one checkpoint, a safetensors file or its index, or a plain orbax save of an NNX state. None loads
-            nothing, with a warning.
+        ckpt_dir: a folder of runs, one run's folder, one checkpoint, a safetensors file or its index, or a plain orbax
+            save of an NNX state. From a folder of runs, it loads the newest run that has the checkpoint, and prints
+            which. None loads nothing, with a warning.
         which: "best", "last" (the highest step on disk) or a step.
-        only: an NNX filter of what to load. What it leaves out is reported.
-        missing_ok: whether to return the model as it is when there is no checkpoint. One that cannot be read
-            still raises.
-        rename: a dict from saved names, or their leading parts, to the model's, or a function of a saved name.
-            Names have dots between their parts. PyTorch's names and layouts within a layer need no renaming. In
-            place of a name, None skips the array, `(name, function)` converts it, and a list gives it to several.
+        only: an NNX filter that picks what to load. The names that it leaves out are printed.
+        missing_ok: whether to return the model unchanged if there is no checkpoint. A checkpoint that cannot be read is
+            still an error.
+        rename: maps saved names to the model's names, which have dots between their parts. It is a function of a saved
+            name, or a dict whose keys are saved names or their leading parts. In place of a new name, it may give None
+            to skip the array, `(name, function)` to convert it, or a list to load it into several places. PyTorch's
+            names and layouts within a layer need no renaming.
 
-    Example:
-        load_ckpt(model, "from-pytorch.safetensors", rename={"fc1": "hidden", "fc2": "head"})
+    Returns:
+        The same model.
+
+    >>> from nnxfit import load_ckpt, save_ckpt
+    >>> saved = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    >>> save_ckpt(nnx.Dict(fc=saved), "model.safetensors")
+    >>> model = nnx.Dict(head=nnx.Linear(2, 2, rngs=nnx.Rngs(1)))
+    >>> np.array_equal(load_ckpt(model, "model.safetensors", rename={"fc": "head"}).head.kernel, saved.kernel)
+    True
     """
     checks.model(model, "load_ckpt(model, ckpt_dir)")
     if ckpt_dir is None:

@@ -17,15 +17,25 @@ M = TypeVar("M", bound=nnx.Module)
 
 
 def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024, batch_axis: BatchAxis = None) -> M:
-    """Splits the model's parameters over the axes that split the batch, in place, and returns the model.
+    """Shards the model's parameters over the mesh axes that split the batch, in place.
 
-    `fit` then splits the optimizer's state alike. The model may come from `nnx.eval_shape`, and `load_ckpt`
-    then reads each device's part alone. Axes that the model already shards keep their sharding.
+    `fit` then shards the optimizer's state in the same way. Axes that are already sharded keep their sharding.
 
     Args:
-        mesh: as for `fit`.
-        min_size: smaller arrays stay whole, as do those that have no axis that the devices divide.
-        batch_axis: the axis or axes to split over. None means the axis named "fsdp", or else those that `fit` takes.
+        model: any NNX module. It may come from `nnx.eval_shape`; `load_ckpt` then reads only each device's own part.
+        mesh: the devices to shard over, as for `fit`.
+        min_size: arrays with fewer elements are not sharded. Nor are arrays that have no axis whose size is a multiple
+            of the number of shards.
+        batch_axis: the mesh axis or axes to shard over. None means the axis named "fsdp", or else the axes that `fit`
+            splits the batch over.
+
+    Returns:
+        The same model.
+
+    >>> from nnxfit import fsdp
+    >>> kernel = fsdp(nnx.Linear(64, 32, rngs=nnx.Rngs(0))).kernel[...]
+    >>> kernel.addressable_shards[0].data.shape == (64 // jax.device_count(), 32)
+    True
     """
     checks.model(model, "fsdp(model, mesh)")
     graph = Graph(without_intermediates(model))

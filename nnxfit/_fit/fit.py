@@ -59,40 +59,41 @@ def fit(
     """Trains the model in place, logs to TensorBoard, and keeps the best model for `load_ckpt`.
 
     Args:
-        model: any NNX module. Its `__call__` may take `rngs`, a flag such as `train`, and several or named
-            inputs. Afterwards it holds the last state (see `restore_best`), and is in the mode that it came in.
+        model: any NNX module. Its `__call__` may take `rngs`, a flag such as `train`, and several or named inputs.
+            Afterwards it holds the last weights (see `restore_best`), and is back in the mode that it had before.
         train_ds: a tuple or dict of whole arrays, an iterable of batches, or a function that returns one.
-        test_ds: scored every `eval_freq` and at the last step. Without it, the final model is kept.
+        test_ds: evaluated every `eval_freq` and at the last step. Without it, the final model is kept.
         optimizer: an `nnx.Optimizer`, whose `wrt` decides what trains; an optax transformation; or None for
             NAdam on a warmup-cosine schedule. With `train_step`, also a tuple or dict of optimizers.
         loss_fn: `loss_fn(outputs, labels)` or `loss_fn(outputs, labels, epoch)` returns a loss or
             `(loss, metrics)`. None means cross-entropy.
-        num_epochs: the length of the run.
+        num_epochs: the number of passes over `train_ds`.
         eval_step: `eval_step(model, batch)` returns an accuracy or a dict of metrics. It may also be an
             `objective(model, batch, clock)`. None scores the loss, and accuracy where the labels are classes.
-        eval_freq: a number of epochs, or a `Period`.
+        eval_freq: how often `test_ds` is evaluated: a number of epochs, or a `Period`.
         log_name: the run's folders are named `<log_name>_<timestamp>`.
         hparams: a dict, dataclass or namespace, for TensorBoard, the loggers and `list_runs`.
-        batch_size: examples in a batch, over all devices. Arrays default to 128. For other data, giving it
-            says that the items are single examples.
-        train_step: `train_step(model, optimizer, batch, clock)` mutates in place and returns metrics.
+        batch_size: the number of examples in a batch, over all devices. For arrays the default is 128. For other data,
+            pass it only if the items are single examples and not batches.
+        train_step: `train_step(model, optimizer, batch, clock)` updates the model in place and returns metrics.
             `gradient_step` makes one from an objective.
         until: the length of the run as a `Period`, in place of `num_epochs`.
-        best: which models to keep. None means the highest accuracy of classes, or else the lowest loss.
+        best: which models to keep. None means the highest accuracy if the labels are classes, and otherwise the lowest
+            loss.
         callbacks: any of `Callback`, `Evaluate`, `Checkpoint`, `EarlyStop` and `Watch`.
         ckpt_dir: the root of the checkpoint folders, as a path or an `s3://` or `gs://` URL. None writes none.
         log_dir: the root of the log folders, as a path or a URL. None writes none.
         resume: whether to continue the newest run of this `log_name`, bit for bit, if there is one.
         seed: decides the order of the data, `clock.key` and the `rngs` that the model is called with.
-        mesh: a mesh with any axes. None means the ambient mesh, or else the model's, or else all devices.
-        batch_axis: the axis of the mesh that splits each batch, or a tuple of them. None means those with names
-            such as "data", "batch" and "fsdp", or else the first that the model leaves free.
+        mesh: a mesh with any axes. None means the mesh of `jax.set_mesh`, or else the model's, or else all devices.
+        batch_axis: the axis of the mesh that splits each batch, or a tuple of axes. None means the axes with names such
+            as "data", "batch" and "fsdp", or else the first axis that the model is not sharded over.
         steps_per_call: the most steps in one call to the device. None picks it from the step's size.
         progress: whether to print anything.
-        engine: "nnx.jit" is the plain path: one step a call, under `nnx.jit`. "auto" is the fast one, except under
+        engine: "nnx.jit" runs one step in each call, under plain `nnx.jit`. "auto" uses the fast engine, except under
             `jax.disable_jit` or `jax.debug_nans`, or with a JAX that is newer than nnxfit knows.
-        loggers: any of `nnxfit.loggers.WandB`, `nnxfit.loggers.MLflow`, and objects with a method `log(row)`. Each
-            gets every row of the history once, also over a resume. One that fails gives a warning.
+        loggers: any of `nnxfit.loggers.WandB`, `nnxfit.loggers.MLflow`, and objects with a method `log(row)`. Each gets
+            every row of the history once, even if the run is resumed. A logger that fails only gives a warning.
         restore_best: whether to leave the model with the weights of `run.best`, in place of the last ones.
 
     Returns:
@@ -101,13 +102,11 @@ def fit(
     Raises:
         FloatingPointError: if the loss becomes NaN or infinite.
 
-    >>> import numpy as np
-    >>> x = np.linspace(-1, 1, 64)[:, None]
-    >>> data = (x, x[:, 0] > 0)
-    >>> model = nnx.Linear(1, 2, rngs=nnx.Rngs(0))
-    >>> run = fit(model, data, data, optax.adam(0.1), num_epochs=50, ckpt_dir=None, log_dir=None, progress=False)
-    >>> run.status, run.best.metric, run.best.value > 0.9
-    ('finished', 'test/accuracy', True)
+    >>> from nnxfit import fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, data, optax.adam(0.1), num_epochs=20, progress=False)
+    >>> run.status, run.best.metric, run.best.value
+    ('finished', 'test/accuracy', 1.0)
     """
     watch, signals = Stopwatch(), Signals()
     checked.check_order(model, train_ds, test_ds, optimizer, loss_fn, eval_step, train_step)

@@ -14,14 +14,17 @@ def load_run(path: PathLike) -> Run:
     """Reads a run's history, hparams, best score and status back from its folder.
 
     Args:
-        path: a run's folder under `log_dir` or `ckpt_dir`, a checkpoint or a file in it such as `run.best.path`, or
-            one of those roots for its newest run.
+        path: a run's folder under `log_dir` or `ckpt_dir`, or a checkpoint or file in that folder, such as
+            `run.best.path`. For `log_dir` or `ckpt_dir` itself, the newest run is read.
 
     Returns:
         A `Run` whose `model` and `optimizer` are None.
 
-    Example:
-        load_run("checkpoints").best.value
+    >>> from nnxfit import fit, load_run
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=2, hparams={"width": 2}, progress=False)
+    >>> load_run("checkpoints").hparams, load_run("checkpoints").history == run.history
+    ({'width': 2}, True)
     """
     folder = runs.find_run(files.as_path("path", path))
     record = runs.Record.read(folder)

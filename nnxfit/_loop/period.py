@@ -22,9 +22,15 @@ class Progress(NamedTuple):
 class Period:
     """A length of training, in exactly one unit.
 
-    What is due every period happens at the first step that reaches each multiple of it. Seconds count
-    the time in `fit`, over all resumes.
+    An action that is due every period runs at the first step that reaches each multiple of the period.
 
+    Attributes:
+        steps: a number of train steps.
+        epochs: a number of passes over the training set.
+        samples: a number of training examples.
+        seconds: time spent in `fit`, added up over all resumes.
+
+    >>> from nnxfit import Period
     >>> Period(samples=1e6)
     Period(samples=1000000)
     """

@@ -36,7 +36,11 @@ class _Shown(Generic[T]):
 
 
 class Run:
-    """What `fit` returns, and what callbacks receive.
+    """The state and the results of a training run. `fit` returns one, and callbacks receive it.
+
+    Args:
+        model: the model that is trained.
+        optimizer: its optimizer, or a tuple or dict of optimizers.
 
     Attributes:
         epoch: the epoch of the latest step, from 1.
@@ -47,6 +51,12 @@ class Run:
         ckpt_dir: this run's own folder of checkpoints, or None.
         log_dir: this run's own folder of logs, or None.
         timing: the seconds that this call of `fit` spent on each activity.
+
+    >>> from nnxfit import fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=3, batch_size=1, progress=False)
+    >>> run.status, run.epoch, run.step, len(run.history)
+    ('finished', 3, 6, 3)
     """
 
     def __init__(self, model: nnx.Module | None = None, optimizer: Optimizers | None = None) -> None:
@@ -85,14 +95,21 @@ class Run:
         return self._state.best
 
     def log(self, values: Mapping[str, Loggable] | None = None, /, **named: Loggable) -> None:
-        """From a callback, logs numbers, images, histograms and text at the present step.
+        """Logs numbers, images, histograms and text at the current step. Call it from a callback.
 
-        A number goes to the history and to every logger. The rest go to TensorBoard, W&B and MLflow: a string as
-        text, an array of one axis as a histogram of its finite values, and an array shaped (H, W), (H, W, C) or
-        (N, H, W, C), of uint8 or of floats in [0, 1], as an image.
+        A number goes to the history and to every logger. Other values go to TensorBoard, W&B and MLflow. A string is
+        logged as text, and an array with one axis as a histogram of its finite values. An array shaped (H, W), (H, W,
+        C) or (N, H, W, C), of uint8 or of floats in [0, 1], is logged as an image.
 
-        Example:
-            run.log(sparsity=0.9, weights=kernel.ravel(), samples=images[:16], story="Once upon a time")
+        Args:
+            values: the values by name. Use this dict for names that are not Python identifiers, such as "lr/head".
+            **named: more values by name.
+
+        >>> from nnxfit import Callback, fit
+        >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+        >>> note = Callback(lambda run: run.log(sparsity=0.5, story="Once upon a time"), every=1)
+        >>> fit(model, data, num_epochs=1, callbacks=[note], progress=False).history[0]["sparsity"]
+        0.5
         """
         if (at := self._state.boundary) is None:
             raise RuntimeError("run.log works inside a callback, while the run is going.")
@@ -109,14 +126,32 @@ class Run:
                 at.media[name] = item
 
     def stop(self) -> None:
-        """From a callback, ends the run at the present step, which is scored and saved as any last step is."""
+        """Ends the run at the current step.
+
+        Call it from a callback. The step is evaluated and saved like any last step.
+
+        >>> from nnxfit import Callback, fit
+        >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+        >>> run = fit(model, data, callbacks=[Callback(lambda run: run.stop(), every=2)], progress=False)
+        >>> run.status, run.epoch
+        ('stopped', 2)
+        """
         self._state.stop_requested = self._state.stop_requested or "stopped"
 
     def plot(self, path: PathLike | None = None) -> "Figure":
-        """Draws the curves, marks the best step, and returns the matplotlib figure. Needs the extra `plot`.
+        """Draws the curve of each metric, and marks the best step. Needs the extra `plot`.
 
         Args:
-            path: a file to save the picture to.
+            path: a file to save the picture to. None saves nothing.
+
+        Returns:
+            The matplotlib figure, with a panel for each metric.
+
+        >>> from nnxfit import fit
+        >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+        >>> figure = fit(model, data, num_epochs=2, progress=False).plot("curves.png")
+        >>> figure.axes[0].get_title()
+        'loss'
         """
         return draw_curves(self.history, best.step if (best := self._state.best) else None, path)
 

@@ -33,8 +33,11 @@ def list_runs(root: PathLike = "checkpoints") -> "Runs":
     Returns:
         The runs, oldest first. They print as a table, `rows` has a flat dict for each, and `plot` draws them.
 
-    Example:
-        pandas.DataFrame(list_runs("checkpoints").rows).sort_values("best")
+    >>> from nnxfit import fit, list_runs
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=1, progress=False)
+    >>> [row["status"] for row in list_runs("checkpoints").rows]
+    ['finished']
     """
     top = files.as_path("root", root)
     if not files.is_dir(top):

@@ -31,17 +31,23 @@ _METRICS_AT_ONCE = 1000
 class MLflow:
     """Sends a run's hparams, curves, media and final status to MLflow. Needs the extra `mlflow`.
 
-    A resumed run goes on in the same MLflow run. Inside `mlflow.start_run()`, it becomes a child of that run.
+    A resumed run continues the same MLflow run. Inside `mlflow.start_run()`, it becomes a child of that run.
 
-    Args:
-        experiment: its name. It is created if need be. None means the one that MLflow is set to.
-        tracking_uri: a server's URL or a store, such as "sqlite:///mlflow.db". None means the one that MLflow is
-            set to.
-        name: the run's name. None means that of its folders.
+    Attributes:
+        experiment: the experiment's name. It is created if it does not exist. None means MLflow's current experiment.
+        tracking_uri: a server's URL or a store, such as "sqlite:///mlflow.db". None means MLflow's current setting.
+        name: the run's name. None means the name of the run's folders.
         tags: tags for the run.
 
-    Example:
-        fit(model, train_ds, test_ds, hparams={"lr": 1e-3}, loggers=[MLflow("mnist")])
+    >>> import os, mlflow
+    >>> from nnxfit import fit, loggers
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> store = f"sqlite:///{os.path.abspath('mlflow.db')}"
+    >>> tracker = loggers.MLflow("demo", tracking_uri=store)
+    >>> run = fit(model, data, num_epochs=1, hparams={"width": 2}, loggers=[tracker], progress=False)
+    >>> client = mlflow.MlflowClient(store)
+    >>> client.search_runs(client.get_experiment_by_name("demo").experiment_id)[0].data.params
+    {'width': '2'}
     """
 
     experiment: str | None = None

@@ -12,10 +12,17 @@ def count_parameters(model: nnx.Module, only: nnx.filterlib.Filter = nnx.Param) 
 
 
 def parameter_table(model: nnx.Module, only: nnx.filterlib.Filter = nnx.Param) -> str:
-    """A table of the path, shape, count, mean and standard deviation of each array that `only` picks.
+    """Lists the model's arrays, with the path, shape, count, mean and standard deviation of each.
 
-    >>> layer = nnx.Linear(2, 3, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    >>> print(parameter_table(layer))
+    Args:
+        model: any NNX module.
+        only: an NNX filter that picks the arrays.
+
+    Returns:
+        The table, as text.
+
+    >>> from nnxfit import parameter_table
+    >>> print(parameter_table(nnx.Linear(2, 3, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))))
     path    shape   count  mean    deviation
     ------  ------  -----  ------  ---------
     bias    (3,)    3      0.0000  0.0000

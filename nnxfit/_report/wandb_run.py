@@ -21,14 +21,18 @@ _SET_BY_FIT = ("id", "resume", "reinit", "config")
 class WandB:
     """Sends a run's hparams, curves, media and final status to Weights & Biases. Needs the extra `wandb`.
 
-    A resumed run goes on in the same W&B run.
+    A resumed run continues the same W&B run.
 
     Args:
-        project: the project's name. None means the one that W&B is set to.
-        **options: go to `wandb.init`, such as `entity`, `name`, `group`, `tags` and `mode="offline"`.
+        project: the project's name. None means W&B's current setting.
+        **options: passed to `wandb.init`, such as `entity`, `name`, `group`, `tags` and `mode="offline"`.
 
-    Example:
-        fit(model, train_ds, test_ds, hparams={"lr": 1e-3}, loggers=[WandB("mnist", tags=["baseline"])])
+    >>> from pathlib import Path
+    >>> from nnxfit import fit, loggers
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=1, loggers=[loggers.WandB("demo", mode="offline")], progress=False)
+    >>> len(list(Path("wandb").glob("offline-run-*/*.wandb")))  # for `wandb sync` to upload later
+    1
     """
 
     def __init__(self, project: str | None = None, **options: object) -> None:

@@ -6,13 +6,19 @@ import jax
 
 
 class Clock(NamedTuple):
-    """Traced values, so that a step that reads them is still compiled once.
+    """Tells a step how far the run is. The values are traced, so a step that reads them is compiled only once.
 
     Attributes:
-        step: the steps done before this one, as optax counts.
-        epoch: the epoch, from 1.
-        progress: the part of the run done before this step, from 0 to 1.
-        key: a random key that depends on the seed and the step alone.
+        step: the number of steps done before this one, as in optax.
+        epoch: the current epoch, counted from 1.
+        progress: the fraction of the run done before this step, from 0 to 1.
+        key: a random key that depends only on the seed and the step.
+
+    >>> from nnxfit import Clock
+    >>> def kl_weight(clock):  # rises to 1 over the first half of the run
+    ...     return jnp.minimum(2 * clock.progress, 1)
+    >>> float(kl_weight(Clock(step=25, epoch=1, progress=0.25, key=jax.random.key(0))))
+    0.5
     """
 
     step: jax.Array

@@ -16,10 +16,18 @@ def loss_fn(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The default loss: mean cross-entropy, in float32. Labels of -100 are left out.
 
-    Labels are class numbers shaped (N,) or (N, 1), or one-hot rows. A single logit stands for two classes.
+    Args:
+        logits: the model's outputs, with the classes on the last axis. A single logit means two classes.
+        labels: class numbers shaped (N,) or (N, 1), or one-hot rows.
+        epoch: not used. It is accepted because `fit` may pass it to any loss.
 
     Returns:
         `(loss, {"loss": loss})`.
+
+    >>> from nnxfit import loss_fn
+    >>> loss, metrics = jax.jit(loss_fn)(np.zeros((2, 2)), np.array([1, -100]))
+    >>> round(float(loss), 3)  # log(2)
+    0.693
     """
     labels = jnp.asarray(labels)
     losses, real = classes.cross_entropy(logits, labels, classes.require_form(logits, labels))
@@ -29,7 +37,20 @@ def loss_fn(
 
 
 def eval_step(model: nnx.Module, batch: PyTree) -> jax.Array:
-    """The model's accuracy on a batch, which it reads as `fit` does. Labels that are no class are left out."""
+    """Computes the model's accuracy on one batch. Labels that are not a class, such as -100, are left out.
+
+    Args:
+        model: a classifier with one output.
+        batch: inputs and labels, in any form that `fit` accepts.
+
+    Returns:
+        The accuracy, as a scalar from 0 to 1.
+
+    >>> from nnxfit import eval_step
+    >>> model = nnx.Sequential(nnx.identity)  # its inputs are its logits
+    >>> float(nnx.jit(eval_step)(model, (np.eye(3), np.array([0, 2, -100]))))
+    0.5
+    """
     reader = CallReader(model)
     batch = reader.on_device(batch)
     (logits, labels), *others = heads(

@@ -102,9 +102,20 @@ def gradient_step(
     Args:
         objective: `objective(model, batch, clock)` returns a loss, or `(loss, metrics)`. The loss is a
             scalar, an array to average, or a `Mean`.
-        microbatches: goes through each batch in this many parts, for the same update in less memory.
+        microbatches: splits each batch into this many parts, which gives the same update with less memory.
         compute_dtype: `jnp.bfloat16` runs matrix products and convolutions in bfloat16, forward and backward, and
-            stores their results alone. Weights, softmax, statistics, the loss and metrics stay in float32.
+            stores only their results in it. Weights, softmax, statistics, the loss and metrics stay in float32.
+
+    Returns:
+        A function `train_step(model, optimizer, batch, clock)`, which updates the model in place and returns metrics.
+
+    >>> from nnxfit import fit, gradient_step
+    >>> def objective(model, batch, clock):  # an autoencoder needs no labels
+    ...     return jnp.mean((model(batch["x"]) - batch["x"]) ** 2)
+    >>> model, step = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), gradient_step(objective)
+    >>> run = fit(model, {"x": np.eye(2)}, optimizer=optax.sgd(0.5), num_epochs=30, train_step=step, progress=False)
+    >>> run.metrics["train/loss"] < 1e-4
+    True
     """
     checks.function("objective", objective, "objective(model, batch, clock)")
     dtype = jnp.dtype(jnp.float32 if compute_dtype is None else compute_dtype)

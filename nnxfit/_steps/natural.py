@@ -80,16 +80,27 @@ class NaturalStep:
 def natural_gradient_step(
     loss_fn: Callable[..., PyTree] | None = None, hessian_sqrt: str | HessianSqrt | None = None
 ) -> TrainStep:
-    """Makes a `train_step` that, from one forward pass, gets the gradient and a sample of the Fisher.
+    """Makes a `train_step` that gets both the gradient and a sample of the Fisher matrix from one forward pass.
 
-    The optimizer takes in the sample through `nnxfit.optim.precondition`. With the default loss, `fit`
-    picks this step by itself.
+    The optimizer must contain `nnxfit.optim.precondition`, which uses the sample. With such an optimizer and the
+    default loss, `fit` picks this step by itself.
 
     Args:
         loss_fn: as for `fit`.
         hessian_sqrt: "cross_entropy" (the mean over examples), "squared_error" (the mean over elements,
             summed over a nested output's arrays), or a function `(outputs, noise)` that returns `S @ noise`,
             where `S @ S.T` is the loss's Hessian in the outputs. A custom `loss_fn` must come with one.
+
+    Returns:
+        A `train_step` for `fit`.
+
+    >>> from nnxfit import fit, metrics, natural_gradient_step, optim
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.eye(2))
+    >>> tx = optax.chain(optim.precondition(optim.diagonal_fisher()), optax.sgd(0.1))
+    >>> step = natural_gradient_step(metrics.mse, "squared_error")
+    >>> run = fit(model, data, optimizer=tx, num_epochs=20, train_step=step, progress=False)
+    >>> run.history[-1]["train/loss"] < run.history[0]["train/loss"] / 2
+    True
     """
     if hessian_sqrt is None and loss_fn is None:
         hessian_sqrt = "cross_entropy"

@@ -21,10 +21,21 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mean:
-    """A loss or metric with its own weight. Over many batches it is the sum of `total` over the sum of `count`.
+    """A loss or metric with its own weight. Over many batches, it is the sum of `total` divided by the sum of `count`.
 
-    For a loss over the real tokens of padded sequences: `Mean((losses * mask).sum(), mask.sum())`.
-    Arrays are summed, so where both are arrays they should have one shape. If they do not, there is a warning.
+    For a loss over the real tokens of padded sequences, write `Mean((losses * mask).sum(), mask.sum())`.
+
+    Attributes:
+        total: the sum of the values in this batch. An array is summed.
+        count: the number of those values, or their total weight. An array is summed. If both are arrays and their
+            shapes differ, there is a warning.
+
+    >>> from nnxfit import Mean, evaluate
+    >>> def eval_step(model, batch):
+    ...     return {"length": Mean(batch["length"] * batch["mask"], batch["mask"])}
+    >>> data = {"length": np.array([2.0, 4.0, 9.0]), "mask": np.array([1, 1, 0])}
+    >>> evaluate(nnx.Sequential(), data, eval_step)
+    {'length': 3.0}
     """
 
     total: Leaf

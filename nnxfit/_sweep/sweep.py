@@ -43,18 +43,33 @@ def sweep(
 ) -> Sweep:
     """Trains a model for each setting and seed, and ranks the settings.
 
-    Each run is an ordinary call of `fit`. Called again, the sweep skips the runs that have ended and resumes
-    a broken one. Processes that make the same call on a shared disk or bucket divide the runs between them.
+    Each run is an ordinary call of `fit`. If you call the sweep again, it skips the runs that have ended and resumes
+    any that was interrupted. Processes that make the same call on a shared disk or bucket divide the runs between them.
 
     Args:
         build: `build(hparams)` returns `(model, optimizer)`, or a dict of arguments for `fit` that includes
             "model". `hparams` is one setting, with its "seed".
         settings: a grid, such as `{"lr": [1e-3, 1e-2]}`, or a list of dicts.
-        seeds: each setting runs once for each. None means 0, or the settings' own "seed".
-        name: the runs lie under `<ckpt_dir>/<name>` and `<log_dir>/<name>`.
-        wait: whether to wait for runs that other processes hold, so that the table is whole.
+        train_ds: the training set of every run, unless `build` returns one.
+        test_ds: the test set of every run, unless `build` returns one.
+        seeds: each setting runs once with each seed. None means the setting's own "seed", or else 0.
+        name: the runs are saved under `<ckpt_dir>/<name>` and `<log_dir>/<name>`.
+        ckpt_dir: the root of the checkpoint folders, as a path or a URL.
+        log_dir: the root of the log folders, as a path or a URL. None writes no logs.
+        wait: whether to wait for the runs that other processes are training, so that the results are complete.
         progress: whether to print a line for each run.
-        **fit_arguments: go to every call of `fit`.
+        **fit_arguments: passed to every call of `fit`.
+
+    Returns:
+        The results, which print as a table. They have `rows` (the settings, best first), `runs`, `metric`, `best` and
+        `plot()`.
+
+    >>> from nnxfit import sweep
+    >>> def build(hparams):
+    ...     return nnx.Linear(2, 2, rngs=nnx.Rngs(hparams["seed"])), optax.sgd(hparams["lr"])
+    >>> results = sweep(build, {"lr": [0.0, 0.5]}, (np.eye(2), np.arange(2)), num_epochs=2, progress=False)
+    >>> results.metric, results.rows[0]["hparams"]
+    ('train/loss', {'lr': 0.5})
     """
     checks.function("build", build, "build(hparams) that returns (model, optimizer)")
     if cluster.several():

@@ -8,14 +8,41 @@ from nnxfit._base.devices import unsplit
 
 
 def mirror(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Flips each image of an (N, H, W) or (N, H, W, C) batch left to right, with probability 1/2."""
+    """Flips each image left to right, with probability 1/2.
+
+    Args:
+        key: a random key, such as `clock.key`.
+        images: a batch shaped (N, H, W) or (N, H, W, C).
+
+    Returns:
+        The images, with the same shape and dtype.
+
+    >>> from nnxfit.data import mirror
+    >>> images = np.tile([1, 2, 3], (16, 1, 1))
+    >>> np.unique(mirror(jax.random.key(0), images)[:, 0], axis=0).tolist()
+    [[1, 2, 3], [3, 2, 1]]
+    """
     _check_images(images)
     flip = jax.random.bernoulli(key, shape=(len(images),) + (1,) * (images.ndim - 1))
     return jnp.where(flip, images[:, :, ::-1], images)
 
 
 def shift(key: jax.Array, images: jax.Array, pixels: int = 4) -> jax.Array:
-    """Moves each image by up to `pixels` along each axis, and fills the gap by reflection."""
+    """Moves each image by a random number of pixels along each axis, and fills the gap by reflection.
+
+    Args:
+        key: a random key, such as `clock.key`.
+        images: a batch shaped (N, H, W) or (N, H, W, C).
+        pixels: the largest move in each direction. It must be less than the height and the width.
+
+    Returns:
+        The images, with the same shape and dtype.
+
+    >>> from nnxfit.data import shift
+    >>> images = np.tile([1, 2, 3], (32, 2, 1))
+    >>> np.unique(jax.jit(shift, static_argnums=2)(jax.random.key(0), images, 1)[:, 0], axis=0).tolist()
+    [[1, 2, 3], [2, 1, 2], [2, 3, 2]]
+    """
     _check_images(images)
     pixels = checks.whole("pixels", pixels, 0)
     if pixels >= min(images.shape[1:3]):
@@ -33,19 +60,24 @@ def shift(key: jax.Array, images: jax.Array, pixels: int = 4) -> jax.Array:
 def mixup(
     key: jax.Array, inputs: jax.Array, labels: jax.Array, classes: int | None = None, *, alpha: float = 0.2
 ) -> tuple[jax.Array, jax.Array]:
-    """Blends each example, and its label, with a random one of the batch, in a ratio drawn from Beta(alpha, alpha).
+    """Blends each example and its label with a random example of the same batch.
 
     Args:
+        key: a random key, such as `clock.key`.
         inputs: a row for each example. Integers, such as pixels, come out as floats on the same scale.
-        labels: class numbers, which need `classes`, or else one-hot rows, tags or a regression's targets.
+        labels: class numbers, one-hot rows, multi-label tags or regression targets. All but class numbers must be
+            floats.
+        classes: the number of classes. It is needed if the labels are class numbers.
+        alpha: each blend's ratio is drawn from Beta(alpha, alpha). A larger value blends more.
 
     Returns:
-        The blended inputs and labels. Class numbers become probabilities, or rows of -100 where one of the two is
-        no class. The default loss and `metrics.cross_entropy` take both.
+        `(inputs, labels)`, blended. Class numbers become rows of probabilities. If either of two blended labels is not
+        a class, their row is filled with -100. The default loss and `metrics.cross_entropy` accept both kinds of row.
 
-    >>> inputs, labels = mixup(jax.random.key(0), jnp.ones((4, 8, 8)), jnp.array([0, 2, 1, 0]), classes=3)
-    >>> inputs.shape, labels.shape
-    ((4, 8, 8), (4, 3))
+    >>> from nnxfit.data import mixup
+    >>> inputs, labels = jax.jit(mixup, static_argnums=3)(jax.random.key(0), np.eye(3), np.arange(3), 3)
+    >>> np.allclose(inputs, labels)  # both are blended in the same ratio
+    True
     """
     alpha, inputs, labels = checks.positive("alpha", alpha), jnp.asarray(inputs), jnp.asarray(labels)
     if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:

@@ -54,19 +54,20 @@ def is_indexable(data: Data) -> bool:
 
 
 class Batches:
-    """Batches of a data set, in an order that depends on the seed and the epoch alone.
+    """Cuts a data set into batches, in an order that depends only on the seed and the epoch.
 
     Args:
         data: a tuple or dict of arrays (memory-mapped ones stay on disk), or examples with `len` and
             indexing, such as a `tfds.data_source` or a PyTorch `Dataset`.
-        batch_size: examples in a batch, over all devices.
+        batch_size: the number of examples in a batch, over all devices.
         shuffle: whether each epoch has a new order.
-        seed: the seed of that order. None means the seed given to `fit`, and 0 outside it.
+        seed: the seed of that order. None means the seed given to `fit`, or 0 outside `fit`.
         drop_remainder: whether to leave out the short last batch.
-        pad: whether to pad examples of unlike lengths, at their ends, to one of at most 7 lengths. Labels are padded
-            with -100 and other fields with 0. A dict chooses other values, as in `{"input_ids": 1}`. To find the
-            lengths, the data is read once.
+        pad: whether to pad examples of different lengths, at their ends, to one of at most 7 lengths. Labels are padded
+            with -100 and other fields with 0. A dict chooses other values, as in `{"input_ids": 1}`. The data is read
+            once to find the lengths.
 
+    >>> from nnxfit.data import Batches
     >>> batches = Batches((np.arange(5), np.arange(5) % 2), batch_size=2, shuffle=False)
     >>> len(batches), [x.tolist() for x, y in batches]
     (3, [[0, 1], [2, 3], [4]])
@@ -88,6 +89,7 @@ class Batches:
 
     @property
     def batch_size(self) -> int:
+        """The number of examples in a batch, over all devices. It may be set."""
         return self._batcher.batch_size
 
     @batch_size.setter
@@ -103,7 +105,19 @@ class Batches:
         return self.epoch(1)
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[PyTree]:
-        """The batches of an epoch (counted from 1), from batch `start` on. Earlier ones are not read."""
+        """Reads the batches of one epoch.
+
+        Args:
+            epoch: the epoch, counted from 1.
+            start: the first batch to read, counted from 0. Earlier batches are not read.
+
+        Returns:
+            An iterator over the batches, as NumPy arrays.
+
+        >>> from nnxfit.data import Batches
+        >>> [batch["x"].tolist() for batch in Batches({"x": np.arange(5)}, 2, shuffle=False).epoch(1, start=1)]
+        [[2, 3], [4]]
+        """
         return self._batcher.epoch(epoch, start)
 
 

@@ -25,14 +25,26 @@ Split = dict[str, np.ndarray]
 
 
 def read_idx(folder: PathLike) -> tuple[Split, Split]:
-    """Reads a folder such as MNIST's: `train-images-idx3-ubyte`, `t10k-labels-idx1-ubyte` and so on.
+    """Reads a data set in MNIST's IDX format.
 
-    The files may also lie one or two folders down, as in torchvision's `MNIST/raw`, or each in a folder of its own
-    name, as on Kaggle. They may be gzipped. Each may hold up to 16 GiB in up to 8 dimensions.
+    Args:
+        folder: holds four files, named like `train-images-idx3-ubyte` and `t10k-labels-idx1-ubyte`. They may also be
+            one or two folders down, as in torchvision's `MNIST/raw`, or each in a folder of its own name, as on Kaggle.
+            They may be gzipped. Each may hold up to 16 GiB in up to 8 dimensions.
 
     Returns:
         The training and test sets, each `{"image": ..., "label": ...}`. Grey images get a channel axis,
         as in TFDS.
+
+    >>> import struct
+    >>> from pathlib import Path
+    >>> from nnxfit.data import read_idx
+    >>> for name in ("train", "t10k"):  # one 2 x 2 image, with the label 7
+    ...     _ = Path(f"{name}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 1, 2, 2) + bytes(4))
+    ...     _ = Path(f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 0x801, 1, 7))
+    >>> train, test = read_idx(".")
+    >>> train["image"].shape, train["label"].tolist()
+    ((1, 2, 2, 1), [7])
     """
     path = local_path("folder", folder)
     if not path.is_dir():

@@ -78,22 +78,30 @@ def image_folder(
     transform: Transform | None = None,
     classes: Sequence[str] | None = None,
 ) -> ImageFolder:
-    """The images below `path`, which holds a folder for each class. They are decoded when read, by several threads.
+    """Opens a folder of images as a data set. Several threads decode the images when they are read.
 
     Args:
-        size: a side, or `(height, width)`. Each image is scaled to cover that, and its centre is kept.
-        transform: in the place of `size`, a function from an upright RGB PIL image to an image or an array, such as
-            the `preprocessing` of a pretrained model. With neither, images keep their own sizes.
-        classes: the names in the order of their labels. None means the folders' names, sorted. For a validation
-            folder, pass the training set's.
+        path: a folder that has one subfolder for each class.
+        size: one number for a square, or `(height, width)`. Each image is scaled to cover that size, and then cropped
+            at its centre.
+        transform: replaces `size`. A function from an upright RGB PIL image to an image or an array, such as the
+            `preprocessing` of a pretrained model. Without `size` or `transform`, images keep their own sizes.
+        classes: the class names in the order of their labels. None means the subfolders' names, sorted. For a
+            validation folder, pass the training set's `classes`.
 
     Returns:
         Examples `{"image": uint8 (height, width, 3), "label": int32}`, with `len`, indexing, and the attributes
         `classes`, `paths` and `labels`.
 
-    Example:
-        train = image_folder("pets/train", size=224)
-        test = image_folder("pets/val", size=224, classes=train.classes)
+    >>> import os
+    >>> from PIL import Image
+    >>> from nnxfit.data import image_folder
+    >>> for name in ("dog", "cat"):
+    ...     os.makedirs(f"pets/{name}")
+    ...     Image.new("RGB", (12, 8)).save(f"pets/{name}/1.png")
+    >>> pets = image_folder("pets", size=4)
+    >>> pets.classes, pets[0]["image"].shape
+    (['cat', 'dog'], (4, 4, 3))
     """
     root = local_path("path", path).absolute()
     if not root.is_dir():

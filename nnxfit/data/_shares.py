@@ -28,27 +28,35 @@ class Stated:
 
 
 def own_share(data: Data) -> Data:
-    """Says that each process has its own part of the data, so that the processes' batches are joined.
+    """Declares that each process has its own part of the data. The batches of all processes are then joined.
 
     Args:
         data: any form of data. Wrap it last, after `Batches` or `split`.
 
     Returns:
-        Data for `fit`, `evaluate`, `predict` or `Evaluate`. With one process it acts as `data` does.
+        Data for `fit`, `evaluate`, `predict` or `Evaluate`. With one process, it behaves like `data`.
 
-    Example:
-        fit(model, own_share(ds[jax.process_index() :: jax.process_count()]), batch_size=256)
+    >>> from nnxfit import data, predict
+    >>> mine = np.arange(4.0)[jax.process_index() :: jax.process_count()]
+    >>> predict(nnx.Sequential(jnp.square), data.own_share(mine)).tolist()
+    [0.0, 1.0, 4.0, 9.0]
     """
     return Stated(data, True)
 
 
 def same_everywhere(data: Data) -> Data:
-    """Says that every process has all of the data, in the same order, so that each takes its rows of each batch.
+    """Declares that every process has all of the data, in the same order. Each then takes its own rows of a batch.
 
-    Random augmentation may differ between the processes. `data` and the result are as for `own_share`.
+    Args:
+        data: any form of data. Wrap it last, after `Batches` or `split`. Random augmentation may differ between the
+            processes.
 
-    Example:
-        fit(model, same_everywhere(augmented_images), batch_size=256)
+    Returns:
+        Data for `fit`, `evaluate`, `predict` or `Evaluate`. With one process, it behaves like `data`.
+
+    >>> from nnxfit import data, predict
+    >>> predict(nnx.Sequential(jnp.square), data.same_everywhere(np.arange(4.0))).tolist()
+    [0.0, 1.0, 4.0, 9.0]
     """
     return Stated(data, False)
 

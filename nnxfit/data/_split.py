@@ -22,15 +22,19 @@ _READ_AT_ONCE = 256
 
 
 def split(data: Data, fraction: float, *, seed: int, stratify: bool | str | Data = False) -> tuple[Data, Data]:
-    """Splits a data set at random into `(train, test)`. Both keep its form, and what is on disk stays there.
+    """Splits a data set in two, at random.
 
     Args:
         data: a tuple or dict of arrays, or examples with `len` and indexing.
         fraction: the share of the examples that goes to `test`, rounded up.
-        seed: the same seed gives the same split, whatever holds the examples.
+        seed: the same seed gives the same split, whatever form the data has.
         stratify: True gives each class the same share in both parts. The classes may also be given as the name of a
             field, or as an array with one for each example.
 
+    Returns:
+        `(train, test)`, both in the form of `data`. Data on disk stays on disk.
+
+    >>> from nnxfit.data import split
     >>> train, test = split((np.arange(8), np.arange(8) % 2), 0.25, seed=0, stratify=True)
     >>> len(train[0]), sorted(test[1].tolist())
     (6, [0, 1])

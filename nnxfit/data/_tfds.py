@@ -27,7 +27,7 @@ def load(
     data_dir: PathLike | None = None,
     download: bool = True,
 ) -> Data:
-    """A TFDS data set, downloaded and prepared on first use. Needs the extra `tfds`.
+    """Loads a TFDS data set, and downloads and prepares it on first use. Needs the extra `tfds`.
 
     Args:
         name: the set's name in TFDS, such as "mnist".
@@ -37,8 +37,17 @@ def load(
         download: whether to fetch and prepare a set that is not there yet.
 
     Returns:
-        One data set for each split. A split of up to 1 GiB whose examples have one shape is a dict of its
-        numeric fields' arrays; any other is a source of examples, to be passed with `batch_size=`.
+        One data set for each split. A split of up to 1 GiB whose examples all have the same shape is a dict of arrays,
+        one for each numeric field. Any other split is a source of examples: pass it to `fit` with `batch_size=`.
+
+    >>> import tensorflow_datasets as tfds
+    >>> from nnxfit.data import load
+    >>> _ = tfds.dataset_builders.store_as_tfds_dataset(  # a local set, in place of a download
+    ...     "squares", "1.0.0", tfds.features.FeaturesDict({"y": np.int64}), {"train": [{"y": 1}, {"y": 4}]},
+    ...     data_dir="sets", file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+    ... )
+    >>> sorted(load("squares", "train", data_dir="sets", download=False)["y"].tolist())
+    [1, 4]
     """
     try:
         import tensorflow_datasets as tfds

@@ -17,6 +17,11 @@ class MLP(nnx.Module):
     Args:
         sizes: the widths from input to output, such as `(784, 256, 128, 10)`.
         dropout: the rate of dropout after each hidden layer.
+        rngs: the random streams that initialise the layers.
+
+    >>> from nnxfit.models import MLP
+    >>> MLP((4, 2, 2), rngs=nnx.Rngs(0))(np.ones((5, 2, 2))).shape
+    (5, 2)
     """
 
     def __init__(self, sizes: Sequence[int], *, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
@@ -35,16 +40,23 @@ class MLP(nnx.Module):
 
 
 class ConvNet(nnx.Module):
-    """At each scale, two 3x3 convolutions with BatchNorm and ReLU, then 2x2 pooling.
+    """An image classifier. Each scale has two 3x3 convolutions with BatchNorm and ReLU, and then 2x2 pooling.
 
     The width doubles from scale to scale. A mean over positions and a dense layer give the logits.
 
     Args:
-        channels: the images' channels.
+        channels: the number of channels in the images.
         classes: the number of logits.
         filters: the width of the first scale, usually 32 or 64.
         scales: the number of scales.
         pooling: "max" or "mean".
+        rngs: the random streams that initialise the layers.
+
+    >>> from nnxfit.models import ConvNet
+    >>> def logits(images):
+    ...     return ConvNet(3, 10, filters=4, scales=2, rngs=nnx.Rngs(0))(images)
+    >>> jax.eval_shape(logits, np.ones((5, 8, 8, 3), np.uint8)).shape
+    (5, 10)
     """
 
     def __init__(

@@ -11,9 +11,16 @@ class DnCNN(nnx.Module):
     """A denoiser that estimates the noise and subtracts it from its input.
 
     Args:
-        channels: the images' channels.
+        channels: the number of channels in the images.
         depth: the number of 3x3 convolutions. All but the first and the last have BatchNorm.
-        filters: their width.
+        filters: the number of channels between the convolutions.
+        rngs: the random streams that initialise the layers.
+
+    >>> from nnxfit.models import DnCNN
+    >>> def denoise(images):
+    ...     return DnCNN(depth=3, filters=4, rngs=nnx.Rngs(0))(images)
+    >>> jax.eval_shape(denoise, np.ones((5, 8, 8, 1), np.float32)).shape
+    (5, 8, 8, 1)
     """
 
     def __init__(self, channels: int = 1, *, depth: int = 17, filters: int = 64, rngs: nnx.Rngs) -> None:

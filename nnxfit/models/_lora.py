@@ -45,18 +45,24 @@ AdaptedLinear, AdaptedLinearGeneral, AdaptedConv = map(_adapted, _KINDS)  # pick
 def add_lora(
     model: M, *, rank: int, alpha: float | None = None, only: nnx.filterlib.Filter = None, rngs: nnx.Rngs
 ) -> M:
-    """Adds adapters to linear and convolution layers, in place, and returns the model, whose outputs stay the same.
+    """Adds LoRA adapters to linear and convolution layers, in place. The outputs do not change until you train.
 
     Args:
+        model: any NNX module.
         rank: the rank of each layer's update.
         alpha: the update is scaled by `alpha / rank`. The default is `rank`.
         only: an NNX filter that picks the layers by their kernels, such as `nnx.PathContains("query")`, or `...` for
-            all. The default is the projections of each `nnx.MultiHeadAttention`, or all if the model has none.
-        rngs: the source of the adapters' first values.
+            all layers. The default is the projections of each `nnx.MultiHeadAttention`, or all layers if the model has
+            no attention.
+        rngs: the random streams that initialise the adapters.
 
-    Example:
-        model = add_lora(model, rank=8, rngs=nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.LoRAParam)
+    Returns:
+        The same model. To train only the adapters, build the optimizer with `wrt=nnx.LoRAParam`.
+
+    >>> from nnxfit.models import add_lora
+    >>> model = add_lora(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rank=1, rngs=nnx.Rngs(1))
+    >>> [array.shape for array in jax.tree.leaves(nnx.state(model, nnx.LoRAParam))]
+    [(2, 1), (1, 2)]
     """
     checks.model(model, "add_lora(model, rank=..., rngs=...)")
     rank = checks.whole("rank", rank)
@@ -87,10 +93,20 @@ def add_lora(
 
 
 def merge_lora(model: M) -> M:
-    """Folds the adapters of `add_lora` into their kernels and removes them, in place, and returns the model.
+    """Adds each adapter's update to its layer's kernel and removes the adapter, in place.
 
-    Example:
-        save_ckpt(merge_lora(model), "merged.safetensors")
+    Args:
+        model: a model with adapters from `add_lora`.
+
+    Returns:
+        The same model, with the same outputs up to rounding.
+
+    >>> from nnxfit.models import add_lora, merge_lora
+    >>> model = add_lora(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), rank=1, rngs=nnx.Rngs(1))
+    >>> model.lora_b[...] += 1  # in place of training
+    >>> before = model(np.eye(2))
+    >>> np.allclose(merge_lora(model)(np.eye(2)), before), hasattr(model, "lora_b")
+    (True, False)
     """
     checks.model(model, "merge_lora(model)")
     modules: list[Node] = [module for _, module in nnx.iter_modules(model)]

@@ -29,21 +29,22 @@ class _Weight(NamedTuple):
 
 
 def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | None = None) -> Node:
-    """A GPT-2, BERT or ResNet with its weights, in float32 and in eval mode. It needs the extra `pretrained`.
+    """Loads a GPT-2, BERT or ResNet with its weights, in float32 and in eval mode. Needs the extra `pretrained`.
 
     Args:
         name: a model on the Hugging Face Hub, or a folder with its `config.json` and safetensors files.
-        classes: the outputs of a new, random `head`, which replaces any that the model has.
-        rngs: the source of the new head and of dropout's keys. The default is `nnx.Rngs(0)`.
+        classes: the number of outputs of a new, random `head`, which replaces the model's own. None adds no new head.
+        rngs: the random streams for the new head and for dropout. The default is `nnx.Rngs(0)`.
 
     Returns:
-        An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. GPT-2 returns logits, and BERT its last
-        hidden state, or logits if it has a classifier. A ResNet takes NHWC images, as its `preprocessing` describes
-        them, and returns logits. `model.features(...)` gives what the head reads.
+        An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. GPT-2 returns logits. BERT returns its
+        last hidden state, or logits if it has a classifier. A ResNet takes NHWC images, prepared as its `preprocessing`
+        says, and returns logits. `model.features(...)` gives the input of the head.
 
-    Example:
-        model = pretrained("timm/resnet18.a1_in1k", classes=10)
-        logits = model(np.zeros((1, 224, 224, 3), np.uint8))
+    >>> from nnxfit.models import pretrained
+    >>> model = pretrained("distilbert/distilgpt2")
+    >>> nnx.jit(lambda model, ids: model(ids))(model, np.array([[15496, 995]])).shape  # "Hello world"
+    (1, 2, 50257)
     """
     classes = None if classes is None else checks.whole("classes", classes)
     if rngs is not None and not isinstance(rngs, nnx.Rngs):

@@ -8,13 +8,19 @@ from nnxfit.models._common import as_float, batch_norm, conv
 
 
 class WideResNet(nnx.Module):
-    """WRN-`depth`-`width`, with pre-activation blocks in three groups.
+    """The wide residual network WRN-`depth`-`width`, with pre-activation blocks in three groups.
 
     Args:
-        channels: the images' channels.
+        channels: the number of channels in the images.
         classes: the number of logits.
-        depth: 6n + 4, for n blocks a group.
-        width: the factor on the groups' widths of 16, 32 and 64.
+        depth: 6n + 4, where n is the number of blocks in each group.
+        width: multiplies the three groups' widths, which are 16, 32 and 64.
+        rngs: the random streams that initialise the layers.
+
+    >>> from nnxfit.models import WideResNet
+    >>> model = nnx.eval_shape(lambda: WideResNet(3, 10, depth=10, width=2, rngs=nnx.Rngs(0)))
+    >>> model.head.kernel.shape  # from the last group's 2 * 64 features to 10 logits
+    (128, 10)
     """
 
     def __init__(self, channels: int, classes: int, *, depth: int = 28, width: int = 2, rngs: nnx.Rngs) -> None:

@@ -23,14 +23,23 @@ class AverageState(NamedTuple):
 
 
 def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformation:
-    """Keeps an exponential moving average of the weights, and changes no update.
+    """Keeps an exponential moving average of the weights. It does not change the updates.
 
-    It goes last in an `optax.chain`. `fit` then scores and saves the average, and `averaged` gives it.
+    Put it last in an `optax.chain`. `fit` then evaluates and saves the average, and `averaged` returns it.
 
     Args:
         decay: the weight of the old average at each update.
-        debias: if true, the average is over the updated weights alone, with weights that sum to 1, as in
-            Adam. If false, it starts from the initial weights.
+        debias: if true, the initial weights do not count in the average, as with Adam's bias correction. If false, the
+            average starts from the initial weights.
+
+    Returns:
+        An optax transformation.
+
+    >>> from nnxfit.optim import ema
+    >>> tx, weights = ema(0.75, debias=False), jnp.zeros(1)
+    >>> updates, state = tx.update(jnp.ones(1), tx.init(weights), weights)
+    >>> updates.tolist(), state.average.tolist()
+    ([1.0], [0.25])
     """
     decay = checks.decay("decay", decay)
 
@@ -52,10 +61,22 @@ def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformati
 
 
 def averaged(model: M, optimizer: nnx.Optimizer) -> M:
-    """A copy of the model in eval mode, with the weights that `fit` scores.
+    """Copies the model with its averaged weights, which are the weights that `fit` evaluates.
 
-    Those are the average kept by `ema`, or a schedule-free optimizer's evaluation weights. Everything
-    else, such as BatchNorm's statistics, is the model's own.
+    Args:
+        model: the model that `optimizer` trains. It is not changed.
+        optimizer: an `nnx.Optimizer` that contains `ema`, or a schedule-free optimizer.
+
+    Returns:
+        A copy in eval mode, with the average that `ema` keeps or the schedule-free optimizer's evaluation weights.
+        Everything else, such as BatchNorm's statistics, comes from `model`.
+
+    >>> from nnxfit.optim import averaged, ema
+    >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(1)))
+    >>> optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(1.0), ema(0.5, debias=False)), wrt=nnx.Param)
+    >>> _ = optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    >>> model.w[...].tolist(), averaged(model, optimizer).w[...].tolist()
+    ([-1.0], [-0.5])
     """
     checks.model(model, "averaged(model, optimizer)")
     if not isinstance(optimizer, nnx.Optimizer) or not has_average(optimizer):

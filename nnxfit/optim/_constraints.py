@@ -24,13 +24,25 @@ class ConstraintState(NamedTuple):
 
 
 def constrain(project: Projection, only: nnx.filterlib.Filter = nnx.Param) -> optax.GradientTransformation:
-    """Replaces each parameter that the NNX filter `only` picks with `project(parameter)`, after each update.
+    """Replaces parameters with `project(parameter)` after each update.
 
-    It goes after the optimizer in an `optax.chain`, and before `ema`. optax adds updates to parameters,
-    which can miss the projection by a rounding error, so the state keeps the projected values and `fit`
-    copies them in: under `fit`, the constraint holds exactly.
+    Put it after the optimizer in an `optax.chain`, and before `ema`. Under `fit`, the constraint holds exactly, because
+    `fit` copies the projected values into the model. Elsewhere it holds up to a rounding error, because optax adds
+    updates to the parameters.
 
-    >>> tx = optax.chain(optax.adam(1e-3), constrain(positive, only=nnx.PathContains("kernel")))
+    Args:
+        project: a function from a parameter to an allowed array of the same shape, such as `positive`.
+        only: an NNX filter that picks the parameters.
+
+    Returns:
+        An optax transformation.
+
+    >>> from nnxfit.optim import constrain, positive
+    >>> model = nnx.Dict(w=nnx.Param(jnp.array([0.5, 3.0])))
+    >>> optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(1.0), constrain(positive)), wrt=nnx.Param)
+    >>> _ = optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    >>> model.w[...].tolist()
+    [0.0, 2.0]
     """
     checks.function("project", project, "of one parameter array, such as nnxfit.optim.positive")
     picks = nnx.filterlib.to_predicate(only)
@@ -71,22 +83,55 @@ def constrain(project: Projection, only: nnx.filterlib.Filter = nnx.Param) -> op
 
 
 def positive(weights: jax.Array) -> jax.Array:
-    """The projection that sets negative values to 0."""
+    """A projection for `constrain` that keeps weights at 0 or above.
+
+    Args:
+        weights: one parameter array.
+
+    Returns:
+        The weights, with 0 in place of each negative value.
+
+    >>> from nnxfit.optim import positive
+    >>> positive(np.array([-2.0, 3.0])).tolist()
+    [0.0, 3.0]
+    """
     return jnp.maximum(weights, 0)
 
 
 def in_range(low: float, high: float) -> Projection:
-    """The projection that clips values to `[low, high]`."""
+    """Makes a projection that clips values to `[low, high]`.
+
+    Args:
+        low: the lowest allowed value.
+        high: the highest allowed value.
+
+    Returns:
+        A function for `constrain`.
+
+    >>> from nnxfit.optim import in_range
+    >>> in_range(0, 1)(np.array([-2.0, 0.5, 3.0])).tolist()
+    [0.0, 0.5, 1.0]
+    """
     if not low <= high:
         raise ValueError(f"in_range needs low <= high, got low={low} and high={high}.")
     return lambda weights: jnp.clip(weights, low, high)
 
 
 def max_spectral_norm(bound: float) -> Projection:
-    """Scales a kernel down until its largest singular value is at most `bound`.
+    """Makes a projection that scales a kernel down until its largest singular value is at most `bound`.
 
-    A convolution's kernel counts as a matrix with a column for each output channel. That bounds the
-    map at one position, and not the whole convolution. Vectors, such as biases, are left alone.
+    A convolution's kernel is read as a matrix with a column for each output channel. So the bound holds for the linear
+    map at one position, and not for the whole convolution. Vectors, such as biases, are not changed.
+
+    Args:
+        bound: the largest allowed singular value.
+
+    Returns:
+        A function for `constrain`.
+
+    >>> from nnxfit.optim import max_spectral_norm
+    >>> np.asarray(jax.jit(max_spectral_norm(1.0))(np.diag([4.0, 2.0]))).round(3).tolist()
+    [[1.0, 0.0], [0.0, 0.5]]
     """
     bound = checks.positive("bound", bound)
 

@@ -18,9 +18,16 @@ class Preconditioner(NamedTuple):
 
     Attributes:
         init: `init(params)` gives the state, a pytree of arrays.
-        transform: `transform(updates, state)` gives the updates times the estimate's inverse.
+        transform: `transform(updates, state)` multiplies the updates by the inverse of the estimate.
         consume: `consume(sample, state)` gives the state after one more sample. Samples have mean 0, and
             their covariance is the Gauss-Newton matrix of the batch's mean loss.
+
+    >>> from nnxfit.optim import Preconditioner, precondition
+    >>> latest_sample = Preconditioner(jnp.ones_like, lambda updates, state: updates / state, lambda s, state: s**2)
+    >>> tx, one = precondition(latest_sample), jnp.ones(1)
+    >>> _, state = tx.update(one, tx.init(one), fisher_sample=lambda: 2 * one)
+    >>> tx.update(one, state, fisher_sample=lambda: one)[0].tolist()
+    [0.25]
     """
 
     init: Callable[[PyTree], PyTree]
@@ -34,13 +41,23 @@ class PreconditionState(NamedTuple):
 
 
 def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
-    """Preconditions each update with the present estimate, and then takes in a sample of the Fisher.
+    """Preconditions each update with an estimate of the Fisher matrix, and then adds a new sample to the estimate.
 
-    It goes first in an `optax.chain`, before momentum and the learning rate.
+    Put it first in an `optax.chain`, before momentum and the learning rate.
 
     Args:
         preconditioner: the estimate: `diagonal_fisher()`, `kronecker_fisher()`, or your own.
-        sample_every: the steps from one sample to the next. Steps without one skip its backward pass.
+        sample_every: a sample is taken once in this many steps. The other steps save a backward pass.
+
+    Returns:
+        An optax transformation. Its `update` needs the argument `fisher_sample`, which `natural_gradient_step` passes.
+
+    >>> from nnxfit.optim import diagonal_fisher, precondition
+    >>> tx, one = precondition(diagonal_fisher(damping=1.0, max_norm=None)), jnp.ones(1)
+    >>> first, state = tx.update(one, tx.init(one), fisher_sample=lambda: one)
+    >>> second, state = tx.update(one, state, fisher_sample=lambda: one)
+    >>> first.item(), round(second.item(), 3)
+    (1.0, 0.5)
     """
     sample_every = checks.whole("sample_every", sample_every)
     for name in Preconditioner._fields:
@@ -76,12 +93,25 @@ class DiagonalState(NamedTuple):
 
 
 def diagonal_fisher(*, decay: float = 0.95, damping: float = 1e-2, max_norm: float | None = 1.5) -> Preconditioner:
-    """Divides each element by its mean squared sample plus `damping`. Before any sample, it does nothing.
+    """Estimates the diagonal of the Fisher matrix.
+
+    It divides each element of an update by the mean of its squared samples plus `damping`. Before the first sample, it
+    does not divide.
 
     Args:
         decay: the weight of the old estimate at each sample.
         damping: added to the estimate, which keeps flat directions from giving huge steps.
-        max_norm: the result is scaled down to this length under the damped estimate, or None for no bound.
+        max_norm: the largest length of a preconditioned update, measured in the metric of the damped estimate. A longer
+            update is scaled down. None means no limit.
+
+    Returns:
+        A `Preconditioner` for `precondition`.
+
+    >>> from nnxfit.optim import diagonal_fisher
+    >>> fisher, one = diagonal_fisher(damping=1.0, max_norm=None), jnp.ones(1)
+    >>> state = fisher.consume(3 * one, fisher.init(one))
+    >>> round(fisher.transform(one, state).item(), 3)  # 1 / (3**2 + 1)
+    0.1
     """
     decay, damping = checks.decay("decay", decay), checks.positive("damping", damping)
 

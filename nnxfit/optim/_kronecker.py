@@ -36,17 +36,28 @@ def kronecker_fisher(
     invert_every: int = 10,
     block_size: int = 1024,
 ) -> Preconditioner:
-    """Kronecker factors for dense and convolution kernels, and a diagonal for other parameters.
+    """Estimates the Fisher matrix with Kronecker factors for kernels, and with a diagonal for other parameters.
 
-    For a kernel's samples G, as matrices of inputs by outputs, the estimate is
-    E[G Gᵀ] ⊗ E[Gᵀ G] / E[‖G‖²], which is exact where the Fisher is a Kronecker product.
+    Each sample G of a dense or convolution kernel is read as a matrix of inputs by outputs. The estimate is E[G Gᵀ] ⊗
+    E[Gᵀ G] / E[‖G‖²], which is exact if the Fisher matrix is a Kronecker product.
 
     Args:
         decay: the weight of the old estimate at each sample.
-        damping: its square root is added to each factor, after the two are scaled alike.
-        max_norm: the result is scaled down to this length under the damped estimate, or None for no bound.
-        invert_every: the samples from one inversion of the factors to the next.
+        damping: its square root is added to each factor, after both are brought to the same scale.
+        max_norm: the largest length of a preconditioned update, measured in the metric of the damped estimate. A longer
+            update is scaled down. None means no limit.
+        invert_every: the factors are inverted once in this many samples.
         block_size: a wider factor is cut into equal diagonal blocks, which bounds time and memory.
+
+    Returns:
+        A `Preconditioner` for `precondition`.
+
+    >>> from nnxfit.optim import kronecker_fisher
+    >>> fisher, sample = kronecker_fisher(), {"kernel": np.diag([10.0, 1.0])}
+    >>> precondition = jax.jit(lambda g: fisher.transform(g, fisher.consume(sample, fisher.init(g))))
+    >>> update = np.asarray(precondition({"kernel": np.eye(2)})["kernel"])
+    >>> bool(update[0, 0] < update[1, 1] / 10)  # a smaller step where the curvature is high
+    True
     """
     diagonal = diagonal_fisher(decay=decay, damping=damping, max_norm=None)
     invert_every = checks.whole("invert_every", invert_every)

@@ -16,15 +16,19 @@ _WARMUP_STEPS_IF_LENGTH_UNKNOWN = 100
 
 
 def lr_schedule(lr: float, steps_per_epoch: int, epochs: int = 100, warmup: float = 5) -> optax.Schedule:
-    """Rises linearly from `lr/10` to `lr`, then falls on a cosine to `lr/100` as the run ends.
+    """A learning rate that rises linearly from `lr/10` to `lr`, and then falls on a cosine to `lr/100`.
 
     Args:
         lr: the peak rate.
         steps_per_epoch: the number of batches in an epoch.
         epochs: the length of the run, warmup included.
-        warmup: the epochs of the rise. Fractions and 0 are valid.
+        warmup: the number of epochs in which the rate rises. Fractions and 0 are valid.
 
-    >>> schedule = lr_schedule(1.0, steps_per_epoch=10, epochs=4, warmup=1)
+    Returns:
+        An optax schedule: a function from the step to the rate.
+
+    >>> from nnxfit import lr_schedule
+    >>> schedule = jax.jit(lr_schedule(1.0, steps_per_epoch=10, epochs=4, warmup=1))
     >>> [round(float(schedule(step)), 2) for step in (0, 10, 40)]
     [0.1, 1.0, 0.01]
     """

@@ -24,7 +24,16 @@ _FALSE_POSITIVES_FOR_A_STEADY_RATE = 10
 
 
 class Audit:
-    """How well each test tells a model's training examples from the others. It prints as a table.
+    """How well each membership test tells a model's training examples from other examples. It prints as a table.
+
+    `audit` and `audit_scores` return one. A target is a model that the tests attack.
+
+    Args:
+        masks: see the attribute.
+        scores: see the attribute.
+        fprs: the false positive rates at which to report the true positive rate.
+        target: `(members, scores)` of one model, each with a value for each example. None makes each shadow model the
+            target in turn.
 
     Attributes:
         results: `results[test][figure]` has a value for each target. The figures are "auc" and, for each
@@ -32,6 +41,13 @@ class Audit:
         notes: what limits these figures.
         masks: `(models, examples)`, true where a shadow model trained on an example.
         scores: `(models, examples)`, each shadow model's log-odds of the true class.
+
+    >>> from nnxfit import privacy
+    >>> masks = privacy.membership_masks(6, 40)
+    >>> scores = np.random.default_rng(0).normal(10 * masks)  # members score much higher
+    >>> report = privacy.Audit(masks, scores, fprs=[0.1])
+    >>> report.results["global threshold"]["tpr@0.1"].tolist()
+    [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
     """
 
     def __init__(
@@ -66,19 +82,44 @@ class Audit:
         self.notes = self._limits()
 
     def most_exposed(self, count: int = 10) -> list[tuple[int, float]]:
-        """The examples that give themselves away most, as `(index, log-likelihood ratio)`.
+        """Finds the examples whose membership is easiest to detect.
 
-        The ratio is the online test's with fixed variance, averaged over the targets that trained on it.
+        Args:
+            count: the largest number of examples to return.
+
+        Returns:
+            Pairs `(index, log-likelihood ratio)`, the highest ratio first. The ratio comes from the online test with
+            fixed variance, and is averaged over the targets that trained on the example.
+
+        >>> from nnxfit import privacy
+        >>> masks = privacy.membership_masks(6, 40)
+        >>> scores = np.random.default_rng(0).normal(10 * masks)  # members score much higher
+        >>> scores[:, 7] += 100 * masks[:, 7]  # the models memorise example 7
+        >>> [index for index, ratio in privacy.audit_scores(masks, scores).most_exposed(1)]
+        [7]
         """
         order = np.argsort(-self._exposure, kind="stable")[: checks.whole("count", count)]
         return [(int(i), float(self._exposure[i])) for i in order if self._exposure[i] > -np.inf]
 
     def of(self, model: nnx.Module, data: Data, members: np.ndarray) -> "Audit":
-        """The audit of your own model against these shadows.
+        """Audits your own model against these shadow models.
 
         Args:
-            data: the arrays that the shadows' subsets were drawn from.
-            members: a boolean for each example, true where the model trained on it.
+            model: a trained classifier.
+            data: the arrays that the shadow models' subsets were drawn from.
+            members: a boolean for each example, true if the model trained on it.
+
+        Returns:
+            A new `Audit`, whose only target is `model`.
+
+        >>> from nnxfit import privacy
+        >>> masks = privacy.membership_masks(6, 40)
+        >>> scores = np.random.default_rng(0).normal(10 * masks)  # members score much higher
+        >>> members = np.arange(40) < 20
+        >>> data = (10.0 * members[:, None], np.ones(40, int))  # logits that are high for the members alone
+        >>> report = privacy.audit_scores(masks, scores).of(nnx.Sequential(nnx.identity), data, members)
+        >>> report.results["global threshold"]["auc"].tolist()
+        [1.0]
         """
         members, examples = np.asarray(members), self.masks.shape[1]
         inputs, labels = inputs_and_labels(data)
@@ -91,7 +132,20 @@ class Audit:
         return Audit(self.masks, self.scores, self._fprs, (members[:examples], _finite(scores[:examples])))
 
     def plot(self, path: PathLike | None = None) -> "Figure":
-        """Draws the mean ROC curves on log-log axes, saves them to `path` if given, and returns the figure."""
+        """Draws each test's mean ROC curve on log-log axes. Needs the extra `plot`.
+
+        Args:
+            path: a file to save the picture to. None saves nothing.
+
+        Returns:
+            The matplotlib figure.
+
+        >>> from nnxfit import privacy
+        >>> masks = privacy.membership_masks(6, 40)
+        >>> scores = np.random.default_rng(0).normal(10 * masks)  # members score much higher
+        >>> privacy.audit_scores(masks, scores).plot().axes[0].lines[-2].get_label()
+        'global threshold (AUC 1.000)'
+        """
         with figure(path, size=(5.2, 4.6)) as drawn:
             (axes,) = drawn.axes
             for name, curves in self._curves.items():
@@ -143,6 +197,15 @@ def audit_scores(masks: np.ndarray, scores: np.ndarray, *, fprs: Sequence[float]
         masks: boolean `(models, examples)`, true where a model trained on an example.
         scores: the same shape. Each is higher where a model fits an example better, and roughly Gaussian.
         fprs: the false positive rates at which to report the true positive rate.
+
+    Returns:
+        An `Audit`, with a result for each model.
+
+    >>> from nnxfit import privacy
+    >>> masks = privacy.membership_masks(6, 40)
+    >>> scores = np.random.default_rng(0).normal(10 * masks)  # members score much higher
+    >>> float(privacy.audit_scores(masks, scores).results["global threshold"]["auc"].mean().round(3))
+    1.0
     """
     masks, scores = np.asarray(masks), np.asarray(scores, np.float64)
     if masks.dtype != bool or masks.ndim != 2 or scores.shape != masks.shape:

@@ -8,12 +8,21 @@ from nnxfit._base import checks
 def membership_masks(
     num_models: int, num_examples: int, pkeep: float = 0.5, seed: int = 0, *, first: int | None = None
 ) -> np.ndarray:
-    """A boolean `(num_models, num_examples)` array with each example in exactly `int(pkeep * num_models)` models.
+    """Chooses each model's training examples, so that each example is in exactly `int(pkeep * num_models)` models.
 
-    With `first`, only that many leading examples are in any model.
+    Args:
+        num_models: the number of models.
+        num_examples: the size of the data set.
+        pkeep: the fraction of the models that train on each example.
+        seed: the same seed gives the same choice.
+        first: chooses only among this many examples from the start. None means all.
 
-    >>> membership_masks(4, 5).sum(axis=0).tolist()
-    [2, 2, 2, 2, 2]
+    Returns:
+        A boolean array shaped `(num_models, num_examples)`, true where a model trains on an example.
+
+    >>> from nnxfit.privacy import membership_masks
+    >>> membership_masks(4, 5, first=3).sum(axis=0).tolist()
+    [2, 2, 2, 0, 0]
     """
     num_models = checks.whole("num_models", num_models)
     draws, allowed = _draws(num_models, num_examples, pkeep, seed, first)
@@ -23,7 +32,21 @@ def membership_masks(
 
 
 def random_subset(num_examples: int, pkeep: float = 0.5, seed: int = 0, *, first: int | None = None) -> np.ndarray:
-    """One boolean mask that keeps each example, or each of the `first` ones, with probability `pkeep`."""
+    """Chooses a random subset of a data set, such as the training examples of a model to audit.
+
+    Args:
+        num_examples: the size of the data set.
+        pkeep: the probability that an example is chosen.
+        seed: the same seed gives the same choice.
+        first: chooses only among this many examples from the start. None means all.
+
+    Returns:
+        A boolean for each example, true if it is chosen.
+
+    >>> from nnxfit.privacy import random_subset
+    >>> round(float(random_subset(10_000, pkeep=0.3).mean()), 1)
+    0.3
+    """
     draws, allowed = _draws(1, num_examples, pkeep, seed, first)
     return (draws[0] < pkeep) & allowed
 

@@ -40,19 +40,32 @@ def train_shadows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Trains models on the subsets of `membership_masks`, and scores each on every example.
 
-    The models are a `sweep`, so a second call does only what is left. Each run's folder keeps `mask.npy`
-    and `scores.npy`. The model that is scored is the one that the run keeps.
+    The runs form a `sweep`, so a second call trains only the models that are missing. The model that each run keeps is
+    the one that is scored. Each run's folder gets `mask.npy` and `scores.npy`.
 
     Args:
         build: as for `sweep`. Its hparams include "shadow", the model's number, and a "seed" of its own.
         data: whole arrays, as `(inputs, labels)` or a dict. Steps get `(inputs, labels)` batches.
-        first: uses only this many leading examples.
+        num_models: the number of shadow models.
+        pkeep: the fraction of the models that train on each example.
+        seed: decides the subsets, and each model's own seed.
+        first: uses only this many examples from the start of the data. None means all.
         only: the numbers of the models to train now. None means all.
-        hparams: the recipe's settings. With other ones, the models are trained anew.
-        **sweep_arguments: go to `sweep`, and through it to `fit`.
+        hparams: more settings for `build`. If they change, the models are trained again.
+        batch_size: the number of examples in a batch. It is lowered to the size of the smallest subset if needed.
+        name: the name of the sweep's folders.
+        **sweep_arguments: passed to `sweep`, and through it to `fit`.
 
     Returns:
-        `(masks, scores)`, each `(models, examples)`, of the models that did not diverge.
+        `(masks, scores)` for `audit_scores`, each shaped `(models, examples)`. Models that diverged are left out.
+
+    >>> from nnxfit import privacy
+    >>> def build(hparams):
+    ...     return nnx.Linear(32, 2, rngs=nnx.Rngs(hparams["seed"])), optax.sgd(0.1)
+    >>> data = (np.eye(32), np.arange(32) % 2)
+    >>> masks, scores = privacy.train_shadows(build, data, num_models=2, num_epochs=1, progress=False)
+    >>> scores.shape, set(masks.sum(axis=0).tolist())  # each example trained one of the two models
+    ((2, 32), {1})
     """
     if not is_whole_set(data):
         raise TypeError(f"data must be whole arrays, as (inputs, labels) or a dict, got {checks.brief(data)}.")
@@ -98,7 +111,27 @@ def audit(
     fprs: Sequence[float] = DEFAULT_FPRS,
     **shadow_arguments: Any,
 ) -> Audit:
-    """Trains shadow models with `train_shadows`, and audits each against the others with `audit_scores`."""
+    """Trains shadow models with `train_shadows`, and audits each against the others with `audit_scores`.
+
+    Args:
+        build: makes a model and its optimizer, as for `train_shadows`.
+        data: whole arrays, as `(inputs, labels)` or a dict.
+        num_models: the number of shadow models.
+        pkeep: the fraction of the models that train on each example.
+        fprs: the false positive rates at which to report the true positive rate.
+        **shadow_arguments: passed to `train_shadows`.
+
+    Returns:
+        An `Audit`, in which each shadow model is the target in turn.
+
+    >>> from nnxfit import privacy
+    >>> def build(hparams):
+    ...     return nnx.Linear(32, 2, rngs=nnx.Rngs(hparams["seed"])), optax.sgd(0.1)
+    >>> data = (np.eye(32), np.arange(32) % 2)
+    >>> report = privacy.audit(build, data, num_models=6, num_epochs=1, progress=False)
+    >>> report.results["online"]["auc"].shape  # a value for each target
+    (6,)
+    """
     checked_fprs(fprs)
     trial = membership_masks(num_models, 64, pkeep)
     membership_tests(np.zeros(64), trial[1:], np.zeros(trial[1:].shape))  # too few models: say so before training
