@@ -148,7 +148,7 @@ def _example_by_example(forward: Callable[[PyTree], PyTree], inputs: PyTree) -> 
     if common_length(inputs) < 2 or not jax.tree.all(jax.tree.map(close, jax.jit(jax.vmap(one))(inputs), expected)):
         raise ValueError(
             "The model needs a known batch size, as len(x) does, and the example does not show that it treats "
-            "examples apart. Write x.shape[0] in the model, or give an example of several different inputs."
+            "examples independently. Write x.shape[0] in the model, or give an example of several different inputs."
         )
     return jax.vmap(one)
 

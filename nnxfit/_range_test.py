@@ -30,7 +30,13 @@ _MIN_STEPS = 10
 
 @dataclass(frozen=True)
 class RangeTest:
-    """The smoothed loss at each rate that was tried, and a tenth of the rate at which it was lowest."""
+    """The result of `find_lr`.
+
+    Attributes:
+        suggestion: a tenth of the rate at which the loss was lowest.
+        rates: the rates that were tried.
+        losses: the smoothed loss at each rate.
+    """
 
     suggestion: float
     rates: np.ndarray = field(repr=False)

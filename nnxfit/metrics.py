@@ -2,6 +2,8 @@
 
 A step returns these metrics in its dict. Their sums build up on the device, and they are finished once
 for each evaluation or history row, so they do not depend on the batch size.
+
+The examples need no model, so they pass an empty `nnx.Sequential()` and take the outputs from the data.
 """
 
 import numbers
@@ -83,7 +85,7 @@ def summed(finish: Callable[..., Metric], *values: jax.typing.ArrayLike) -> Sum:
     """
     checks.function("finish", finish, "of the sums")
     if any(map(jnp.iscomplexobj, values)):
-        raise TypeError("summed takes real values. Pass the real and the imaginary part of a complex one apart.")
+        raise TypeError("summed takes real values. Pass the real and the imaginary part of a complex value separately.")
     return Sum(tuple(map(widen, values)), finish)
 
 
@@ -170,8 +172,8 @@ def confusion_matrix(logits: jax.Array, labels: jax.Array) -> Sum:
     >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
     >>> def eval_step(model, batch):
     ...     return {"confusion": metrics.confusion_matrix(*batch)}
-    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
-    {'confusion': [[1, 1], [0, 2]]}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)["confusion"].tolist()
+    [[1, 1], [0, 2]]
     """
     form, count = classes.require_form(logits, labels), classes.count_classes(logits.shape)
     predicted, true, counted = map(unsplit, classes.compare(logits, labels, form))
@@ -218,8 +220,8 @@ def precision(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) 
     >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
     >>> def eval_step(model, batch):
     ...     return {"precision": metrics.precision(*batch, per_class=True)}
-    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
-    {'precision': [1.0, 0.666...]}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)["precision"].round(2).tolist()
+    [1.0, 0.67]
     """
     return _of_each_class(logits, labels, lambda hits, true, predicted: hits / predicted, per_class)
 
@@ -264,8 +266,8 @@ def iou(logits: jax.Array, labels: jax.Array, *, per_class: bool = False) -> Sum
     >>> logits, labels = np.eye(2)[[0, 1, 1, 1]], np.array([0, 0, 1, 1])  # predicts 0, 1, 1, 1
     >>> def eval_step(model, batch):
     ...     return {"iou": metrics.iou(*batch, per_class=True)}
-    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
-    {'iou': [0.5, 0.666...]}
+    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)["iou"].round(2).tolist()
+    [0.5, 0.67]
     """
     return _of_each_class(logits, labels, lambda hits, true, predicted: hits / (true + predicted - hits), per_class)
 
@@ -343,8 +345,8 @@ def perplexity(logits: jax.Array, labels: jax.Array) -> Sum:
     >>> logits, labels = np.zeros((2, 8)), np.array([3, 5])
     >>> def eval_step(model, batch):
     ...     return {"perplexity": metrics.perplexity(*batch)}
-    >>> evaluate(nnx.Sequential(), (logits, labels), eval_step)
-    {'perplexity': 8.0...}
+    >>> round(evaluate(nnx.Sequential(), (logits, labels), eval_step)["perplexity"], 3)
+    8.0
     """
     form = classes.known_form(logits, labels)
     losses, counted = classes.cross_entropy(logits, labels, form)[0], classes.compare(logits, labels, form).counted
@@ -407,7 +409,7 @@ def _of_each_class(logits: jax.Array, labels: jax.Array, score: Callable[..., np
 def _for_classes_or_tags(
     logits: jax.Array, labels: jax.Array, sums: jax.Array, of_classes: _Finish, of_tags: _Finish
 ) -> Sum:
-    """One batch cannot tell one-hot rows from tags, so both are counted and the whole set decides."""
+    """Counts both as classes and as tags. One batch cannot show which the labels are, so the whole set decides."""
     if classes.require_form(logits, labels) != "one-hot":
         return summed(of_classes, sums)
     predicted, true, counted = (x.reshape(-1, x.shape[-1]) for x in classes.compare(logits, labels, "tags"))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def read(path: Path) -> bytes:
-    """In one request, so that an object that is being replaced is read whole."""
+    """Reads the object in one request, so that it is read whole even while it is being replaced."""
     return _upath(path).fs.cat_file(_upath(path).path)
 
 
@@ -42,7 +42,7 @@ def download(path: Path, file: Path) -> None:
 
 @contextmanager
 def downloaded(folder: Path) -> Iterator[Path]:
-    """A local copy of a folder, for a while."""
+    """A temporary local copy of a folder."""
     with tempfile.TemporaryDirectory(prefix="nnxfit-") as copy:
         for name in sizes_under(folder):
             if ".." not in name.split("/") and not name.startswith("/"):

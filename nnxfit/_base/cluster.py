@@ -1,4 +1,4 @@
-"""Agreement between the processes of a `jax.distributed` job. With one process, all of it is free."""
+"""Agreement between the processes of a `jax.distributed` job. With one process, it costs nothing."""
 
 import itertools
 import json
@@ -63,7 +63,10 @@ class Channel:
         return self.together(work if leads() else lambda: None)[0]
 
     def for_another_thread(self) -> "Channel | None":
-        """None where messages go through the devices, which only one thread may use. All processes call this."""
+        """A new channel for another thread. All processes must call this.
+
+        It is None if messages go through the devices, because only one thread may use those.
+        """
         if several() and not coordinator.is_available():
             return None
         return Channel(f"{self._name}.{self.gather(next(_new_channels))[0]}")

@@ -26,7 +26,7 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
 
 
 def unsplit(array: jax.Array) -> jax.Array:
-    """Inside a step, the array with a type that any operation takes: whole along the mesh's Explicit axes."""
+    """Inside a step, replicates the array over the mesh's Explicit axes, so that any operation accepts it."""
     return jax.sharding.reshard(array, PartitionSpec()) if any(jax.typeof(array).sharding.spec) else array
 
 
@@ -60,7 +60,7 @@ def spec_of(array: Leaf) -> PartitionSpec | None:
 
 
 def place(arrays: Sequence[Leaf], shardings: Sequence[Sharding], *, copy: bool = False) -> list[jax.Array]:
-    """The arrays with the given shardings and no weak types. With `copy`, they share no buffer."""
+    """The arrays with the given shardings and no weak types. With `copy`, they share no buffer with the inputs."""
     if any(map(is_key, arrays)):  # NumPy cannot hold a typed key, so its integers are placed
         placed = place([jax.random.key_data(a) if is_key(a) else a for a in arrays], shardings, copy=copy)
         pairs = zip(arrays, placed, strict=True)

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and JSON read within limits.
+"""Writing files atomically, and reading JSON within size limits.
 
 A `Path` that comes from `as_path` may be a `UPath` in a bucket, which has the same methods.
 """
@@ -85,7 +85,10 @@ def names_in(folder: Path) -> list[str]:
 
 
 def _mode(path: Path) -> int:
-    """A UPath's own `is_file` and `is_dir` say False when the server is down, and a run would then start afresh."""
+    """The path's `st_mode`, or 0 if it does not exist. Raises if a bucket's server is down.
+
+    A UPath's own `is_file` and `is_dir` return False then, which would make a run start over.
+    """
     try:
         return path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -120,7 +123,7 @@ def delete(path: Path) -> None:
 
 
 def draft_beside(path: Path) -> Path:
-    """A new hidden name, for something that may be deleted if its writer dies."""
+    """A new hidden path beside `path`, for unfinished work that may be deleted if its writer dies."""
     return path.with_name(f".{uuid.uuid4().hex}.partial")
 
 

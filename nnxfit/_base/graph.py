@@ -26,7 +26,7 @@ def name_of(path: KeyPath) -> str:
 
 
 def path_of(keys: Sequence[object]) -> KeyPath:
-    """A pytree path as names, less the `.value` that a Variable adds."""
+    """A pytree path as names, without the `.value` that a Variable adds."""
     boxed = jax.tree_util.GetAttrKey("value")
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys if key != boxed)
 
@@ -36,12 +36,12 @@ def by_path(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) -> di
 
 
 def without_intermediates(node: Node) -> Node:
-    """A copy that shares the arrays, as a checkpoint holds it."""
+    """A copy without Intermediates, which is what a checkpoint holds. It shares the arrays."""
     return _without(node, lambda value: isinstance(value, nnx.Intermediate))
 
 
 def without_sown(node: Node) -> Node:
-    """A copy that shares the arrays and has nothing sown, which would otherwise grow with every call.
+    """A copy without the values of `sow`, which would otherwise grow with every call. It shares the arrays.
 
     An Intermediate that holds one array stays, since the model may have declared it and assign to it.
     """
@@ -68,7 +68,7 @@ class Graph:
 
     @cached_property
     def boxed_paths(self) -> list[KeyPath]:
-        """With the `value` that a Variable adds."""
+        """The paths, including the `value` that a Variable adds."""
         return [tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) for keys in self._keys]
 
     @property
@@ -114,11 +114,11 @@ class Graph:
         nnx.update(node, self._unflatten(arrays))
 
     def read(self, node: Node, before: Arrays) -> Arrays:
-        """The arrays of `node` after a step. What the step sowed is left behind."""
+        """The arrays of `node` after a step, without the values that the step added with `sow`."""
         graphdef, state = nnx.split(node)
         if graphdef != self._graphdef and (lost := list(_changes_of_structure(self.merge(before), node))):
             warnings.warn(
-                f"The step sets {some(lost)}, and that does not last to the next step. What should last must be "
+                f"The step sets {some(lost)}, and that does not last to the next step. To keep a value, store it in "
                 "an nnx.Variable that __init__ creates.",
                 stacklevel=1,
             )
@@ -167,7 +167,7 @@ def require_concrete(graph: Graph) -> None:
         if isinstance(array, jax.ShapeDtypeStruct):
             raise ValueError(
                 f"{name_of(path)} has a shape and no values, as from nnx.eval_shape. Fill the model with "
-                "load_ckpt first, or build it for real."
+                "load_ckpt first, or build it without nnx.eval_shape."
             )
 
 

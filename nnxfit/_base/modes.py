@@ -20,7 +20,7 @@ def set_mode(model: nnx.Module, *, training: bool) -> None:
         if isinstance(module, nnx.MultiHeadAttention) and module.decode is None:
             module.decode = False  # Flax refuses to run attention until this is set
         set_view = getattr(module, "set_view", None)
-        # Flax's own layers are set already, and calling them again would undo a train() of the user's.
+        # Flax's own layers are already set. Setting them again would undo the user's own train() method.
         if set_view is not None and not set_view.__module__.startswith("flax."):
             parameters = inspect.signature(set_view).parameters
             takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())

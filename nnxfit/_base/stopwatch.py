@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Charges each moment to one activity: the innermost that is open."""
+    """Adds up the time of each activity. When activities are nested, only the innermost one counts."""
 
     def __init__(self, activity: str = "other") -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -25,7 +25,7 @@ class Stopwatch:
             self._open.pop()
 
     def rename(self, activity: str) -> None:
-        """Gives the open activity another name, for time that could not be told apart in advance."""
+        """Renames the current activity, for when its kind is known only after it has started."""
         self._open[-1] = activity
 
     def read(self) -> dict[str, float]:

@@ -34,7 +34,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
     if odd := [f"{name} is {a.dtype}" for name, a in arrays.items() if a.dtype.name not in _DTYPES.values()]:
         raise ValueError(f"Cannot write {path.name}: {text.some(odd)}. Save to a folder, which takes every dtype.")
     library = from_extra("safetensors.numpy")
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}  # it writes the memory as it lies
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}  # safetensors ignores strides
     if files.in_bucket(path):
         files.write_atomically(path, library.save(arrays, metadata))
         return

@@ -48,7 +48,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def add_uniquely(metrics: dict[str, T], name: str, value: T) -> str:
-    """Adds a metric and gives its name. One that is taken gets a prime, so that neither value is lost."""
+    """Adds a metric and returns its name. If the name is taken, `'` is appended, so that neither value is lost."""
     free = name
     while free in metrics:
         free += "'"

@@ -1,4 +1,4 @@
-"""Names for the types that Python cannot spell."""
+"""Aliases for the types that Python's annotations cannot express exactly."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, ...]
 Metric: TypeAlias = Any  # a float, or an array or a list of them
 # One array of a state: a JAX or NumPy array, a tracer, a Python number, or only a shape and a dtype.
 Leaf: TypeAlias = Any
-# NNX objects, alone or in tuples and dicts. Users reach into their own classes, so no attribute is ruled out.
+# NNX objects, alone or in tuples and dicts. Users read attributes of their own classes, so any attribute is allowed.
 Node: TypeAlias = Any
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""What can happen between steps. The public classes are settings; each run makes its own actions of them."""
+"""What can happen between steps. The public classes hold settings, from which each run builds its actions."""

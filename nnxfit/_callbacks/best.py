@@ -73,7 +73,7 @@ class KeepBest(Action):
         self._criterion, self._keep, self._evaluator = criterion, keep, evaluator
         criterion.resolve([each.metric for each in on_disk if each.metric], complete=False)
         entries = [_Ranked(each.value, each.step, each.epoch) for each in on_disk]
-        # Models on disk from beyond the point that a run resumed at. They stay until they are beaten, since a
+        # Models that were saved after the step that this run resumed from. They stay until they are beaten, since a
         # run that does not repeat exactly may never be as good again.
         self._ahead = [entry for entry in entries if entry.step > point.done.steps and not point.ended]
         self._ranked = self._top([entry for entry in entries if entry not in self._ahead])
@@ -109,7 +109,7 @@ class KeepBest(Action):
         return BestModel(metric, entry.value, entry.step, entry.epoch, None, self._criterion.mode)
 
     def _top(self, entries: list[_Ranked]) -> list[_Ranked]:
-        """The best ones, and one at most for each step."""
+        """The best entries, with at most one for each step."""
 
         def order(entry: _Ranked) -> tuple[float, int]:
             return (math.inf, -entry.step) if entry.value is None else (-self._criterion.merit(entry.value), entry.step)

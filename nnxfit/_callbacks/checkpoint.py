@@ -1,4 +1,4 @@
-"""Resume points, on a period."""
+"""Saving the whole training state periodically."""
 
 from dataclasses import dataclass
 

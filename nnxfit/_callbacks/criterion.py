@@ -1,4 +1,4 @@
-"""Which metric decides, and in which direction."""
+"""Which metric ranks the models, and whether lower or higher is better."""
 
 import math
 import re
@@ -43,7 +43,7 @@ class Criterion:
         return self._asked is not None and self._asked.partition("/")[0] not in ("train", *self._sets)
 
     def resolve(self, names: list[str], *, complete: bool) -> None:
-        """With `complete`, no other name can appear later, and a metric that is absent is an error."""
+        """Finds the metric among `names`. With `complete`, no more names can come, so a missing one is an error."""
         if complete and self.name is not None and self.name not in names:
             raise ValueError(
                 f"The run has kept its best models by {self.name!r}, and now reports only {some(names, 12)}. "
@@ -88,7 +88,7 @@ class Criterion:
         return f"the model with the {'highest' if self.mode == 'max' else 'lowest'} {self.name}"
 
     def merit(self, value: float) -> float:
-        """Higher is better, and NaN is worst."""
+        """The value as a rank: higher is better, and NaN is worst."""
         return -math.inf if math.isnan(value) else value if self.mode == "max" else -value
 
 

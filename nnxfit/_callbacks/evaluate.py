@@ -108,7 +108,7 @@ class Evaluator:
         return weights
 
     def forget(self) -> None:
-        """Lets go of the models that were scored at this step."""
+        """Frees the models that were scored at this step."""
         self._scored.clear()
 
 

@@ -44,11 +44,13 @@ class Watch:
 
     def __post_init__(self) -> None:
         if as_period("every", self.every).seconds:
-            raise ValueError("Watch must know a step before it runs, so every must be in steps, samples or epochs.")
+            raise ValueError(
+                "Watch must know in advance which step to measure, so every= must be in steps, samples or epochs."
+            )
 
 
 class Watcher(Action):
-    """Computes the step's gradient apart, just before it, and compares the parameters before and after."""
+    """Computes the gradient separately just before a step, and compares the parameters before and after it."""
 
     stage, sees_step = Stage.CALLBACK, True
 
@@ -80,7 +82,7 @@ class Watcher(Action):
         self._measured = None
 
     def state(self) -> Json:
-        """The loop asks for this before any callback can change the model."""
+        """Finishes the step's measurements. The loop calls this before any callback can change the model."""
         if (before := self._before) is not None:
             updates, params = _Measures(False), _Measures(self._gradients.has_histograms)
             for path, after in self._read(list(before)).items():

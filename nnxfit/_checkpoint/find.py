@@ -65,7 +65,7 @@ def _in_run(run: Path, which: str | int) -> Path | None:
 
 
 def _merit(folder: Path) -> tuple[float, int]:
-    """Of equal scores the earliest wins. Of models kept without a score, the latest."""
+    """Ranks checkpoints. With equal scores the earliest wins, and without scores the latest wins."""
     checkpoint = format.SavedCheckpoint(folder)
     value, mode = checkpoint.about.get("value"), checkpoint.about.get("mode")
     if value is None:

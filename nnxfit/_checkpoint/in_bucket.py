@@ -22,7 +22,7 @@ JOURNAL = ".unfinished.json"
 
 
 def begin(folder: Path, names: list[str]) -> str:
-    """Gives the subfolder to write in. Only a checkpoint whose names are taken needs one."""
+    """Returns the subfolder to write in, which is "" unless some of the new files' names are already taken."""
     recover(folder)
     prefix = "" if buckets.sizes_under(folder).keys().isdisjoint([MANIFEST, *names]) else uuid.uuid4().hex
     _note(folder, [*(str(PurePosixPath(prefix, name)) for name in names), *_own_files(folder)])
@@ -39,14 +39,14 @@ class Draft:
         self._frozen: list[str] = []
 
     def share(self, name: str, checksum: Checksum, *, is_frozen: bool) -> bool:
-        """A chunk that training has not changed belongs to the run. Tells whether the run has it already."""
+        """Stores an unchanged chunk in the run's shared folder. Returns whether it is there already."""
         if not is_frozen and checksum not in self._at_earlier_steps:
             return False
         self._frozen.append(name)
         return self._in_the_run.get(str(checksum.digest)) == checksum.size
 
     def store(self, written: Mapping[str, Checksum]) -> list[str]:
-        """Uploads this process's new files, and gives those of its chunks that belong to the run."""
+        """Uploads this process's new files, and returns the names of its chunks in the run's shared folder."""
         places = {name: self._folder / str(PurePosixPath(self._prefix, name)) for name in written}
         places |= {n: self._folder.parent / FROZEN / str(written[n].digest) for n in self._frozen if n in written}
         sources = {place: self.local / name for name, place in places.items()}
@@ -66,7 +66,7 @@ class Draft:
         recover(self._folder)
 
     def close(self) -> None:
-        """What a failed write has uploaded stays in the journal, since the server may be down."""
+        """Deletes the local files. Uploads of a failed write stay in the journal, since the server may be down."""
         self._staging.cleanup()
 
     @cached_property
@@ -101,7 +101,7 @@ def _delete_unused(run_folder: Path, digests: set[str]) -> None:
 
 
 def _frozen_digests(folder: Path) -> set[str] | None:
-    """None if the manifest is damaged."""
+    """The digests of the shared chunks that a checkpoint uses, or None if its manifest is damaged."""
     with suppress(DamagedError):
         checkpoint = SavedCheckpoint(folder)
         return {str(checkpoint.files[name].digest) for name in checkpoint.frozen}

@@ -46,7 +46,7 @@ class LockLostError(RuntimeError):
 
 
 class _FileLock:
-    """The system frees it when its process dies."""
+    """A lock that the operating system releases when its process dies."""
 
     def __init__(self, path: Path) -> None:
         import filelock
@@ -62,9 +62,10 @@ class _FileLock:
 
 
 class _Lease:
-    """An object that its holder rewrites every few seconds. One that stays the same for long is a dead process's.
+    """A lock in a bucket: an object that its holder rewrites every few seconds.
 
-    No clocks are compared. A holder that was only cut off finds out before its next commit.
+    If the object does not change for a long time, its holder is taken to be dead.
+    No clocks are compared. A holder that only lost its connection notices the takeover before its next commit.
     """
 
     def __init__(self, path: Path, token: bytes) -> None:
@@ -84,17 +85,19 @@ class _Lease:
                 if (now := _content(path)) != seen:
                     return _Lease.take(path) if now is None else None
             buckets.write(path, token)
-            time.sleep(look)  # of two that take it over at once, the later wins
+            time.sleep(look)  # if two processes take it over at once, the later one wins
         return _Lease(path, token) if _content(path) == token else None
 
     def check(self) -> None:
         if not (_content(self._path) or self._token).startswith(self._token):
-            raise LockLostError(f"Another process has taken over {self._path.parent}, while this one was cut off.")
+            raise LockLostError(
+                f"Another process has taken over {self._path.parent}, while this one could not reach the bucket."
+            )
 
     def release(self) -> None:
         self._released.set()
         self._renewer.join(SECONDS_BETWEEN_RENEWALS)
-        if not self._renewer.is_alive():  # or the server is down. A lease that stays runs out by itself.
+        if not self._renewer.is_alive():  # the server may be down. The lease then expires by itself.
             with suppress(Exception):
                 self.check()
                 buckets.delete(self._path)

@@ -120,7 +120,7 @@ def load_ckpt(
             raise ValueError(f"which must be 'best', 'last' or a step, got {which!r}.")
         which = checks.whole("which", which, 0)
     path = files.as_path("ckpt_dir", ckpt_dir)
-    if path.name and not files.in_bucket(path):  # there a save that was cut short hides nothing
+    if path.name and not files.in_bucket(path):  # in a bucket, an interrupted save leaves the old checkpoint readable
         with suppress(OSError):  # the folder may be read-only, or its writer may be doing the same
             writer.recover(path)
     folder = path if single_file.is_named(path) and files.is_file(path) else find(path, which)
@@ -175,8 +175,8 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
     for i in set(range(len(state.paths))) - set(picked):
         if isinstance(state.arrays[i], jax.ShapeDtypeStruct):
             raise ValueError(
-                f"{name_of(state.paths[i])} would stay without values: it is abstract and is not loaded. Build "
-                "the model for real, not with nnx.eval_shape."
+                f"{name_of(state.paths[i])} would stay without values: it is abstract and is not loaded. Build the "
+                "model without nnx.eval_shape."
             )
 
     shardings = {stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked}
@@ -199,7 +199,7 @@ def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
 
 
 def differences(there: Types, here: Types, exact: set[graph.KeyPath]) -> list[str]:
-    """How saved arrays differ from ours. Those not in `exact` may have been widened by training."""
+    """How the saved arrays differ from the model's. Those not in `exact` may be saved in a wider dtype."""
     found = []
     for path in here | there:
         if path not in here or path not in there:

@@ -29,7 +29,7 @@ def require_version(content: dict[str, Json], path: Path) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """In a run, whether this counts as a checkpoint, sound or not. In a bucket it is the manifest that commits one."""
+    """Whether a folder in a run is a checkpoint, even a damaged one. In a bucket, it must have its manifest."""
     return files.is_file(folder / MANIFEST) or (not files.in_bucket(folder) and orbax_files.holds_a_tree(folder))
 
 

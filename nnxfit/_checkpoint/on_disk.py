@@ -39,7 +39,7 @@ class Draft:
         self.local = self._folder.with_name(token) / self._folder.name
 
     def share(self, name: str, checksum: Checksum, *, is_frozen: bool) -> bool:
-        """Links the file of an earlier checkpoint that has this content, if there is one and the disk can."""
+        """Hard-links an earlier checkpoint's file that has this content. Returns whether that was possible."""
         with suppress(OSError):
             for source in self._files_by_content.get(checksum, ()):
                 if _is_intact(source, checksum):
@@ -49,12 +49,12 @@ class Draft:
         return False
 
     def store(self, written: Mapping[str, Checksum]) -> list[str]:
-        """Makes this process's new files last, and gives those that lie outside the checkpoint: here, none."""
+        """Syncs this process's new files. Returns those stored outside the checkpoint, which on a disk are none."""
         format.in_parallel(files.sync, [self.local / name for name in written])
         return []
 
     def commit(self, manifest: dict[str, Json]) -> None:
-        """An earlier checkpoint of this name goes only once the new one is on disk."""
+        """Puts the checkpoint in place. An earlier one of this name is removed only when the new one is on disk."""
         draft, folder = self.local, self._folder
         (draft / MANIFEST).write_text(format.manifest_text(manifest))
         for name, (size, _) in SavedCheckpoint(draft).files.items():
@@ -134,7 +134,7 @@ def _delete(aside: Path, folder: Path) -> None:
         files.sync(target.parent)
         if target != place:
             warnings.warn(
-                f"The new checkpoint needs the name {place}, so what was there is now {target}.", stacklevel=1
+                f"The new checkpoint needs the name {place}, so the earlier file is now {target}.", stacklevel=1
             )
     shutil.rmtree(aside.rename(files.draft_beside(aside)), ignore_errors=True)
 
@@ -152,7 +152,7 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _is_intact(file: Path, expected: Checksum) -> bool:
-    """A damaged file must not pass into a new checkpoint. One that has not been touched is read only once."""
+    """Checks a file before a new checkpoint links to it. The result is remembered until the file changes."""
     status = file.stat()
     if (key := (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)) not in _checked:
         if len(_checked) == _MAX_REMEMBERED_FILES:

@@ -1,4 +1,4 @@
-"""Saves of part of a model, such as an adapter. Each lists what it leaves out, so a damaged one is told apart."""
+"""Saving part of a model, such as an adapter. Each save lists what it omits, so that damage can be detected."""
 
 import warnings
 
@@ -13,11 +13,11 @@ from nnxfit._base.types import Json, Leaf
 
 _ALPHA = "lora_alpha"  # as add_lora names it
 
-LeftOut = dict[KeyPath, float | None]  # for an adapter, with the first number of each of its base's arrays
+LeftOut = dict[KeyPath, float | None]  # for an adapter, the value is the first number of each base array
 
 
 def pick(state: Graph, only: nnx.filterlib.Filter) -> list[int]:
-    """What `only` picks. An adapter's alpha goes with its weights, which mean something else without it."""
+    """The positions of the arrays that `only` picks. An adapter's alpha is always saved with its weights."""
     picked = state.select(only)
     if not picked and only is not ...:
         raise ValueError(f"only={only!r} matches nothing among {text.some(map(name_of, state.paths), 8)}.")

@@ -76,7 +76,7 @@ class Ported:
         return {p: placed(self._converted(p, read(self._origins[p].stored)), wanted[p]) for p in largest_first}
 
     def _choose_layouts(self) -> None:
-        """A kernel named `weight` has PyTorch's layout, unless others in the file show that the name means nothing."""
+        """Assumes that a kernel named `weight` has PyTorch's layout, unless other kernels in the file do not."""
         is_pytorch = isinstance(self._source, SavedFile) and self._source.from_pytorch
         square, misleading = [], False
         for path, origin in list(self._origins.items()):
@@ -135,7 +135,7 @@ class Ported:
 
 
 def _origins(stored: dict[str, KeyPath], rename: Rename | None, paths: list[KeyPath]) -> dict[KeyPath, _Origin]:
-    """Where each array comes from. Those that the model lacks keep their new name, so that errors show it."""
+    """Where each array comes from. Arrays that the model lacks are listed under their new name, for errors."""
     if not callable(rename):
         rename = _by_prefix({} if rename is None else rename, list(stored))
     known = {"/".join(path): path for path in paths} | {dotted(path): path for path in paths}

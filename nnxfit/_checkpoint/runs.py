@@ -168,7 +168,7 @@ def find_history(folder: Path, record: Record, log_dir: Path | None = None) -> l
 
 
 def find_hparams(record: Record, log_dir: Path | None) -> dict[str, Json] | None:
-    """Format 1 has them in the logs alone."""
+    """The run's hparams. Format 1 has them only in the logs."""
     if record.hparams is None and log_dir and files.is_file(log_dir / HPARAMS):
         with suppress(DamagedError):
             return files.read_json(log_dir / HPARAMS)

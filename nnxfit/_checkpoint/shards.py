@@ -66,9 +66,9 @@ Tree = dict[KeyPath, Shards]
 
 
 def shards_of(array: Leaf) -> Shards:
-    """Nothing is copied, so the array must not change until it is written.
+    """This process's chunks of an array. Nothing is copied, so the array must not change until it is written.
 
-    Of a shard's replicas, the lowest process writes one. An array that each process has by itself is process 0's.
+    A replicated shard is written by the lowest process that has it, and an array local to each process by process 0.
     """
     if not isinstance(array, jax.Array):
         host = np.asarray(array, jax.dtypes.canonicalize_dtype(np.asarray(array).dtype))

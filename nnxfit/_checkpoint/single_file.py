@@ -51,7 +51,7 @@ class SavedFile:
             require_version(self.about, path)
 
     def read(self, wanted: storage.Wanted) -> storage.Loaded:
-        largest_first = sorted(wanted, key=lambda path: -np.prod(self.types[path][0]))  # while memory is emptiest
+        largest_first = sorted(wanted, key=lambda path: -np.prod(self.types[path][0]))  # to limit peak memory
         return {path: placed(self.array(path), wanted[path]) for path in largest_first}
 
     def array(self, path: KeyPath) -> np.ndarray:

@@ -97,12 +97,12 @@ def read_arrays(folder: Path, wanted: Wanted) -> Loaded:
 
 
 def in_groups(wanted: Wanted, types: Types) -> Iterator[Wanted]:
-    """orbax buffers the files of all the arrays that it reads at once, so it gets a sixteenth at a time."""
+    """Splits a read into groups of about a sixteenth, because orbax buffers all the files of one read."""
     sizes = {path: math.prod(types[path][0]) * types[path][1].itemsize for path in wanted}
     limit = max(sum(sizes.values()) // 16, _MIN_BYTES_PER_READ)
     group: dict[KeyPath, Sharding | None] = {}
     held = 0
-    for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest while memory is emptiest
+    for path in sorted(wanted, key=lambda path: (-sizes[path], path)):  # the largest first, to limit peak memory
         if group and held + sizes[path] > limit:
             yield group
             group, held = {}, 0

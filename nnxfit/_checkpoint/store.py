@@ -80,12 +80,12 @@ class RunStore:
         return False
 
     def keep_best(self, steps: list[int], new: Model | None = None) -> None:
-        """Names the steps of the best models, and gives the one that has joined them."""
+        """Sets which steps have the best models. `new` is the model that has just become one of them."""
         self._best_steps = steps
         if new is not None and self.ckpt_dir:
             self._unwritten[new[1]["step"]] = new
         self._unwritten = {step: each for step, each in self._unwritten.items() if step in steps}
-        if cluster.several():  # none is put off, since one process alone may ask for it through `run.best`
+        if cluster.several():  # write at once, since a single process may ask for it through `run.best`
             if self._unwritten:
                 cluster.together(self.wait)
                 self._write_bests()
@@ -101,7 +101,7 @@ class RunStore:
         step, about = about["step"], about | {"kind": "resume", "best_steps": self._best_steps}
 
         def prune() -> None:
-            # A point beyond this step is left from before a fall back to an earlier one, and is damaged.
+            # A point after this step is a damaged one, which made the run resume from an earlier point.
             points = runs.checkpoints(folder, kind)
             kept = [point for point in points if runs.step_of(point) <= step][:keep]
             for point in set(points) - set(kept):
@@ -184,7 +184,7 @@ class RunStore:
     def _retrying(
         self, work: Callable[[], None], agree: Callable[[Callable[[], bool]], bool], *, patient: bool = True
     ) -> None:
-        """`agree` has process 0 decide whether to try again."""
+        """Runs `work`, and tries again while a bucket fails. With `agree`, process 0 decides whether to retry."""
         remote = [folder for folder in (self.ckpt_dir, self.log_dir) if files.in_bucket(folder)]
         deadline, pause = None, 1.0
         while True:

@@ -74,7 +74,7 @@ def write(
 
 
 def remove(folder: Path) -> None:
-    """Half of a checkpoint is never found, and the user's files stay."""
+    """Removes a checkpoint so that a reader never finds half of it. The user's files stay."""
     _place(folder).remove(folder)
 
 
@@ -120,7 +120,7 @@ def _checksum(shards: Shards, chunk: Chunk) -> Checksum:
 
 
 def _require_readable(folder: Path, arrays: Mapping[KeyPath, Shards], written: list[str]) -> None:
-    """Has orbax read back the smallest array that this process has just written whole."""
+    """Checks that orbax can read back the smallest array that this process has just written whole."""
     new = set(written)
     whole = [
         (x.chunk_bytes, keys, chunk)

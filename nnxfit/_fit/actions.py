@@ -27,7 +27,7 @@ class Criteria:
     @staticmethod
     def of(settings: Settings, usual: tuple[str, ...]) -> "Criteria":
         best, sets = settings.best, [each.name for each in settings.evaluations]
-        # Further sets are often quick looks, so only test_ds picks the best model unless one is named.
+        # Extra sets are often quick checks, so only test_ds picks the best model, unless the user names a metric.
         main = Criterion(best.metric, best.mode, sets if settings.has_test_ds or best.metric else [], usual)
         stops = [each for each in settings.callbacks if isinstance(each, EarlyStop)]
         return Criteria(main, {each: _watched_by(each, best, sets, usual) for each in stops})
@@ -49,7 +49,7 @@ def make_actions(
     run: Run,
     saved: Mapping[str, Json],
 ) -> list[Action]:
-    """`saved` has the actions' states from a resume point, each under its name and its number among those alike."""
+    """Builds the loop's actions. `saved` has their states from a resume point, under keys of a name and a number."""
     seen: Counter[str] = Counter()
 
     def key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The one way in."""
+"""`fit`, the entry point of every training run."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal

@@ -39,7 +39,7 @@ def identity_of(plan: Plan, settings: Settings) -> dict[str, Json]:
 
 
 def _rounding() -> dict[str, str]:
-    """What else decides the last bits of a step."""
+    """Other settings that change the rounding errors of a step."""
     flags = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if re.search("determin|autotune", flag)]
     return {
         "device kind": ", ".join(sorted({device.device_kind for device in jax.devices()})),

@@ -1,4 +1,4 @@
-"""How a run was started. The environment's variables are never read into it, since they hold secrets."""
+"""How a run was started. Environment variables are never recorded, since they may hold secrets."""
 
 import importlib.metadata
 import platform
@@ -56,7 +56,7 @@ def _without_secrets(arguments: list[str]) -> list[str]:
 
 
 def _git() -> dict[str, Json]:
-    """Of the repository that holds the script, or else the working directory. Untracked files do not count."""
+    """The git state of the script's repository, or else of the working directory. Untracked files do not count."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_installed = script is not None and (Path(script).is_relative_to(sys.prefix) or "site-packages" in script)
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]

@@ -31,7 +31,7 @@ def load_run(path: PathLike) -> Run:
     ckpt_dir, log_dir = (runs.follow(link, folder) for link in (record.ckpt_dir, record.log_dir))
     history, done, epoch, best = runs.find_history(folder, record), Progress(**record.done), record.epoch, record.best
     kept = find(ckpt_dir, "best") if ckpt_dir else None
-    if record.status == "running":  # still going, or killed: the record is from its start
+    if record.status == "running":  # still going, or killed: the record dates from the run's start
         best = SavedCheckpoint(kept).about if kept else None
         for row in history[-1:]:
             done, epoch = Progress(steps=row["step"]), row["epoch"]

@@ -57,6 +57,6 @@ def _given(settings: Settings, start: Start, store: RunStore) -> Iterator[object
             yield Tracker("MLflow", MLflowRun(logger, info), history)
         elif isinstance(logger, WandB):
             yield Tracker("W&B", WandBRun(logger, info), history)
-        else:  # over a resume, a logger is known by its class and its place among those of that class
+        else:  # on a resume, a logger is identified by its class and its position
             mark = store.ckpt_dir and store.ckpt_dir / f".logger-{zlib.crc32(kind.encode()):08x}-{seen[kind]}.json"
             yield UserLogger(logger, info, history, mark)

@@ -102,25 +102,25 @@ def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
     if points:
         if has_ended and runs.step_of(points[0]) < done.steps:
             warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
-        # The record has the new optimizer from the first resume after a divergence on, and the point has the old.
+        # After a divergence, a resume may bring a new optimizer. The record then has it, but the point has the old one.
         diverged = record.status == "diverged" or record.identity.get("optimizer") == identity["optimizer"]
         return _Chosen(folder.name, [point.name for point in points], kept, diverged)
     if has_ended:
         raise ValueError(
             f"The run {text.short_path(folder)} ended without resume=True, so it kept no optimizer state and "
-            "cannot be extended. To train on from its best model, call load_ckpt and pass another log_name."
+            "cannot be extended. To train further from its best model, call load_ckpt and pass another log_name."
         )
     warn(f"The run {text.short_path(folder)} ended before its first resume point, so a new one starts.")
     return None
 
 
 def _is_over(status: str | None, earlier_until: str, done: Progress, until: Period) -> bool:
-    """Whether a run that ended has nothing left to do. A larger budget reopens one that stopped early too."""
+    """Whether a run that ended has nothing left to do. A longer `until` continues even a run that stopped early."""
     return status in runs.ENDED and (reached(until, done) or earlier_until == repr(until))
 
 
 def _unless_damaged(read: Callable[[], T]) -> T:
-    """Each process reads other files. If one of them finds damage, all raise DamagedError."""
+    """Runs `read`, where each process reads different files. If one finds damage, all raise DamagedError."""
     result: list[T] = []
 
     def attempt() -> str | None:
@@ -150,7 +150,7 @@ def _load_newest_sound(points: list[Path], load: Callable[[SavedCheckpoint], Res
 
 
 def _best_models(folder: Path) -> list[BestModel]:
-    """The best models that are sound. A damaged one may be beaten or written again."""
+    """The best models that are not damaged. A damaged one may be beaten or written again."""
 
     def verified(name: str) -> BestModel:
         (checkpoint := SavedCheckpoint(folder / name)).verify(jax.process_index(), jax.process_count())
@@ -247,12 +247,12 @@ def _warn_of_unused_rate(plan: Plan, point: ResumePoint) -> None:
 
 
 def _ended_without_a_point(plan: Plan, folder: Path, log_dir: Path | None, here: Json) -> ResumePoint:
-    """Such a run has only its best model to give back."""
+    """Loads the best model of a run that ended without a resume point, since nothing else of it was saved."""
     record, best = runs.Record.read(folder), load_run(folder).best
     _refuse(folder, changes_of_job(record.identity, here) + changes_of_optimizer(record.identity, here))
     if best is None or best.path is None:
         raise FileNotFoundError(
-            f"The run {text.short_path(folder)} has ended, and no model of it is left to give back. To train again, "
+            f"The run {text.short_path(folder)} has ended, and no model of it is left to load. To train again, "
             "pass resume=False or another log_name."
         )
     fill(plan.model, best.path)
@@ -264,6 +264,6 @@ def _ended_without_a_point(plan: Plan, folder: Path, log_dir: Path | None, here:
 def _refuse(folder: Path, found: list[str]) -> None:
     if found:
         raise ValueError(
-            f"Cannot resume {text.short_path(folder)}: {text.some(found, separator='; ')}. Make the call as it was, or "
-            "start a new run with resume=False or another log_name."
+            f"Cannot resume {text.short_path(folder)}: {text.some(found, separator='; ')}. Call fit with the same "
+            "arguments as before, or start a new run with resume=False or another log_name."
         )

@@ -93,7 +93,7 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
 
 @contextmanager
 def _restoring_best(plan: Plan, state: RunState, keep_best: KeepBest) -> Iterator[None]:
-    """After the run's last save, so that a resume goes on from the last weights."""
+    """Restores the best weights after the run's last save, so that a resume continues from the last weights."""
 
     def restore() -> None:
         if keep_best.held:
@@ -113,7 +113,7 @@ def _restoring_best(plan: Plan, state: RunState, keep_best: KeepBest) -> Iterato
 
 
 def _free_flax_cycles() -> None:
-    """Each time Flax flattens a state, it leaves a reference cycle that holds the arrays. Those are young objects."""
+    """Frees the reference cycles that Flax leaves when it flattens a state. They keep the arrays in memory."""
     gc.collect(1)
 
 

@@ -88,7 +88,7 @@ class Planner:
         self._as_it_is = Reader()
 
     def open(self, data: Data, name: str, *, labelled: bool, seed: int | None = None) -> Source:
-        """With `labelled`, for a default step. Otherwise for a step of the user's."""
+        """Opens a data set: for a default step if `labelled`, and otherwise for a step of the user's."""
         return open_source(data, name, self._batch_size, self._for_call if labelled else self._as_it_is, seed)
 
     def describe(self, training: Training | None, sets: Sequence[Scored], loss_fn: LossFunction | None) -> Job:
@@ -96,7 +96,7 @@ class Planner:
         if isinstance(train_step, NaturalStep) and train_step.loss_fn and loss_fn is None:
             loss_fn = train_step.loss_fn.function
         objective = train_step.objective if isinstance(train_step, GradientStep) else None
-        # Each set is scored by the first that there is of its eval_step, loss_fn, the objective and the default loss.
+        # A set is scored by its eval_step, or else loss_fn, or else the objective, or else the default loss.
         scores = [each.eval_step or (objective if loss_fn is None else None) for each in sets]
         uses = [
             Use(self.open(each.data, each.name, labelled=score is None), False, each.max_batches)

@@ -45,7 +45,7 @@ class Seen:
 
 
 def survey(batches: Iterable[PyTree], enough: Callable[[Seen], bool]) -> dict[str, Seen]:
-    """What all processes see of each array of labels, given batches of labels. It reads until each is `enough`."""
+    """Summarises each array of labels over all processes. It stops reading when every summary is `enough`."""
 
     def read() -> dict[str, tuple[object, ...]]:
         seen: dict[str, Seen] = {}
@@ -69,7 +69,7 @@ def by_name(tree: PyTree) -> dict[str, PyTree]:
 
 
 def counted(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """The labels less those whose weight is 0. They keep their rows, unless each has a weight of its own."""
+    """The labels whose weight is not 0. They keep their rows, unless each label has its own weight."""
     if weights is None or weights.all():
         return labels
     while weights.shape != labels.shape[: weights.ndim] and weights.shape[-1] == 1:
@@ -99,7 +99,7 @@ def label_problem(task: Task, labels: np.ndarray) -> str | None:
 
 
 def outside(labels: np.ndarray, classes: int) -> np.ndarray:
-    """The values that are no class number, each once."""
+    """The distinct values that are not class numbers."""
     if not labels.size or (labels.min() >= 0 and labels.max() < classes):
         return labels[:0]
     return np.unique(labels[(labels < 0) | (labels >= classes)])

@@ -1,4 +1,4 @@
-"""Labels that equal the input tokens. Hugging Face's models shift those by one, and unshifted they teach copying."""
+"""Labels that equal the input tokens. They must be shifted by one, or the model learns to copy its input."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ class Shifted(Supervised):
         weights = None if batch.weights is None else spread(batch.weights, shape)[:, 1:]
         if self.loss_fn is not None:
             outputs = jax.tree.map(lambda x: x[:, :-1] if jnp.shape(x)[:2] == shape else x, outputs)
-        else:  # a label that is left out costs less than a copy of the logits
+        else:  # padding the labels is cheaper than slicing the logits, which copies them
             labels = jnp.pad(labels.astype(jnp.int32), [(0, 0), (0, 1)], constant_values=PADDING)
             weights = None if weights is None else jnp.pad(weights, [(0, 0), (0, 1)])
         return outputs, batch._replace(labels=labels, weights=weights)
@@ -60,7 +60,7 @@ class Copies:
     left_out: tuple[int, ...]  # the classes that the loss leaves out
 
     def counts(self, batch: Batch) -> np.ndarray:
-        """The labels that equal their token, those that differ from it, and the rows that are plainly copies."""
+        """Counts the labels that equal their token, the labels that differ, and the rows that are clearly copies."""
         tokens, labels = batch.inputs[self.argument], batch.labels
         if tokens.shape != labels.shape:
             return np.array([0, labels.size, 0])

@@ -34,7 +34,7 @@ class Classifier(NamedTuple):
 
     loss: OwnLoss
     key: Hashable  # of the labels in a batch
-    # After any scaling, augmentation or masking of the objective's own, the outputs might not go with the labels.
+    # False if the objective scales, augments or masks the data, since its outputs might then not fit the labels.
     has_accuracy: bool
 
 
@@ -49,7 +49,7 @@ def is_objective(function: EvalStep) -> bool:
 def find_classifier(
     tracer: Tracer, objective: Objective, uses: Sequence[Use], *, wants_accuracy: bool
 ) -> Classifier | None:
-    """The batches of all `uses` have one structure."""
+    """The objective as a `Classifier`, or None if it is not one. The batches of all `uses` have the same structure."""
     source, training = uses[-1].source, uses[-1].trains
     if (key := label_key(source.first)) is None or not isinstance(source.first[key], np.ndarray):
         return None
@@ -111,7 +111,7 @@ def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source, *, w
         )
         return "loss"
     source.reader.warn_once(
-        "eval_step returns a bare number that is no accuracy. It is named 'accuracy' all the same, and higher is "
+        "eval_step returns a bare number that is no accuracy. It is still named 'accuracy', and higher is "
         "better. If it is a loss, return {'loss': value}. If not, return a dict with its name."
     )
     return "accuracy"

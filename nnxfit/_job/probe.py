@@ -1,4 +1,4 @@
-"""Learning what a loss does with labels, by trying it on made-up ones. The data's order has no say in that."""
+"""Finding out what a loss does with labels. It is tried on made-up ones, so the data's order does not matter."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from nnxfit._engine import cache
 from nnxfit._steps.classes import Form
 
 _MOST_OUTPUTS = 2**22  # in one try, where an example has fewer
-# Of more classes, only those at both ends are tried, and those that the loss holds as constants.
+# With more classes than this, only the first ones, the last ones and the loss's own constants are tried.
 _MOST_CLASSES = 4096
 _CLASSES_AT_EACH_END = 256
 _MOST_TRIED_ALONE = 64
@@ -49,7 +49,7 @@ def rows_to_try(outputs: jax.ShapeDtypeStruct) -> int:
 
 
 class _Response(NamedTuple):
-    """For each label of a try."""
+    """How the loss's gradient responds to each label in one trial."""
 
     counts: PyTree  # whether the gradient tells the classes apart
     favoured: PyTree  # whether it favours the label's own, if any
@@ -57,7 +57,7 @@ class _Response(NamedTuple):
 
 
 class LossProbe:
-    """A label is a class if the loss's gradient favours its logit, and is left out if it favours none.
+    """Tries a loss on labels. A label is a class if the gradient favours its logit, and left out if it favours none.
 
     Args:
         loss: `loss(outputs, labels)` gives a scalar.
@@ -100,7 +100,7 @@ class LossProbe:
         self._to_label: dict[float, _Response] = {}
 
     def left_out_classes(self) -> tuple[int, ...] | None:
-        """The classes that the loss leaves out, or None if it does not take the labels for classes.
+        """The classes that the loss leaves out, or None if it does not treat the labels as classes.
 
         A loss that cannot be tried, or that has no gradient at all, is taken to leave none out.
         """

@@ -95,7 +95,7 @@ def describe_task(task: Task, name: str = "") -> str:
 def describe(
     tracer: Tracer, reader: CallReader, loss_fn: LossFn | None, uses: Sequence[Use], *, wants_accuracy: bool
 ) -> dict[Source, Described]:
-    """Data sets whose batches have one form share a description. It comes from all the labels of that form."""
+    """Describes each data set. Sets with the same form of batch share a description, made from all their labels."""
     found: dict[Source, Described] = {}
     for group in by_form(uses):
         outputs = _output_types(tracer, reader, group[-1], loss_fn)
@@ -170,7 +170,7 @@ def _for_own_loss(
     if is_plain and only.probe and not only.task and not uses[-1].trains and first.labels.max() < outputs.shape[-1]:
         reader.warn_once(
             f"No accuracy is reported, since {loss_fn.name} does not favour the logit of each label. If the labels "
-            "are classes all the same, pass best=Best('accuracy') or eval_step=nnxfit.eval_step."
+            "really are classes, pass best=Best('accuracy') or eval_step=nnxfit.eval_step."
         )
 
     padding: Literal["weight", "mask"] | None = None
@@ -188,7 +188,7 @@ def _for_own_loss(
         elif not any(each.probe for each in own.values()):
             reader.warn_once(
                 f"The labels are padded with -100, and nnxfit cannot leave those out of {loss_fn.name}, which is not "
-                "a mean over single labels. Leave them out in it, by returning Mean(losses * counted, counted)."
+                "a mean over single labels. Leave them out of the loss, by returning Mean(losses * counted, counted)."
             )
     takes_weights = first.weights is None or padding == "weight" or _is_mean(loss_fn, outputs, first, only.task)
     if not takes_weights:

@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
 
 def at_hand(use: Use) -> Iterator[PyTree]:
-    """All of a set in memory, many examples of other indexable data, or a stream's first batch."""
+    """The batches that are cheap to read: all if in memory, many if the set is indexable, or a stream's first."""
     if use.source.in_memory:
         return use.source.read_through()
     if isinstance(use.source, Stream):
@@ -63,7 +63,7 @@ class OwnLoss:
         return self.probe is not None and self.probe.works and not self.probe.leaves_out(PADDING)
 
     def warn_of_strays(self, labels: np.ndarray, reader: Reader, *, drops_padding: bool = False) -> None:
-        """Warns of labels that are no class and that the loss counts all the same."""
+        """Warns of labels that are not a class, but that the loss still counts."""
         if self.probe is None or not self.probe.works:
             return
         count = self.task.classes if self.task and self.task.form == "index" else sys.maxsize
@@ -71,8 +71,8 @@ class OwnLoss:
             is_stray = not drops_padding if label == PADDING else self.task is not None
             if is_stray and not self.probe.leaves_out(label):
                 reader.warn_once(
-                    f"The label {label:g} is no class, so class metrics leave it out, but the loss counts it. Leave it "
-                    "out there too, by returning Mean(losses * counted, counted)."
+                    f"The label {label:g} is no class, so class metrics leave it out, but the loss counts it. Leave "
+                    "it out of the loss too, by returning Mean(losses * counted, counted)."
                 )
 
 
@@ -84,7 +84,10 @@ def try_loss(
     *,
     wants_accuracy: bool,
 ) -> OwnLoss:
-    """`outputs` are those for the first batch of the last use. With `wants_accuracy`, class numbers are classes."""
+    """Finds out how the user's loss treats the labels.
+
+    `outputs` belong to the first batch of the last use. With `wants_accuracy`, class numbers count as classes.
+    """
     source = uses[-1].source
     labels = types_of(labels_of(source.first))
     form, count = classes.label_form(outputs.shape, labels.shape), classes.count_classes(outputs.shape)
@@ -97,7 +100,7 @@ def try_loss(
             return OwnLoss(Task(form, count, left_out or ()), probe, left_out is not None and probe.works)
         return OwnLoss(None, probe if are_integers else None)
 
-    # Shapes cannot tell these from a regression's targets, so their values must.
+    # By shape, these labels could also be regression targets, so their values decide.
     def has_many_values(seen: Seen) -> bool:
         return seen.many_values and not (form == "one-hot" and seen.distributions)
 

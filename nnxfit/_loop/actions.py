@@ -18,7 +18,7 @@ class Stage(IntEnum):
 
 
 class Action:
-    """Something that is due every period or, without one, whenever anything else is."""
+    """Work that the loop does once every period. Without a period, it runs whenever any other action is due."""
 
     stage: Stage
     key: str = ""  # names its state in a resume point, if it has any
@@ -31,10 +31,10 @@ class Action:
         return on_time and (self.after is None or reached(self.after, at.done))
 
     def before_step(self, work: Work) -> None:
-        """The state is as the step will get it."""
+        """Called just before the step, with the state that the step will get."""
 
     def act(self, at: Boundary) -> None:
-        """May fail. The step's actions are then done again when the run resumes."""
+        """Does the action. If it fails, all actions of this step are done again when the run resumes."""
 
     def state(self) -> Json:
-        """What a resume point must hold of it."""
+        """The action's state, for a resume point."""

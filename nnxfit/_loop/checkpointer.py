@@ -44,7 +44,7 @@ class Snapshot(NamedTuple):
 
 
 def refuse_nan(graph: Graph, arrays: Sequence[Shards | None], step: int) -> None:
-    """Keeps out of every checkpoint the weights that the last update, or an unreported loss, has ruined.
+    """Raises if a parameter holds NaN, so that no checkpoint gets it. The reported loss may not show this.
 
     Each process looks at its own shards, so all must call this.
     """
@@ -96,7 +96,7 @@ class Checkpointer:
             self._save("step", self._keep, snapshot)
         if self.store.ckpt_dir and not at.is_last and crossed(RESUME_PERIOD, at.before, at.done):
             start = self._clock()
-            # A turn is skipped where saving would otherwise take more than its share of the run.
+            # Skip this save if saving would otherwise take too large a share of the run's time.
             if cluster.on_leader(lambda: start >= self._not_before):
                 self._save("resume", _RESUME_POINTS_KEPT, snapshot)
                 self._not_before = start + (self._clock() - start) / _MAX_SHARE_OF_TIME

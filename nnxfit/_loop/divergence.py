@@ -113,7 +113,7 @@ def _cause(
         advice = "Look for token ids beyond the vocabulary." if origin.kind == "Embed" else advice
     elif not seen.loss_is_finite:
         part = "The loss function" if seen.calls else "The forward pass or the loss function"
-        found = "the batch and the model's outputs are sound" if seen.calls else "the batch is finite"
+        found = "the batch and the model's outputs are finite" if seen.calls else "the batch is finite"
         if any(call.outputs.level for call in _outermost(seen.calls)):
             found = "the batch is finite, and the step's own code gives the model values that are not"
             part = "The code around the model"
@@ -166,7 +166,7 @@ def _floats(batch: PyTree) -> dict[str, np.ndarray]:
 
 
 def _origin(calls: list[ModuleCall], *, of_finite_inputs: bool) -> ModuleCall | None:
-    """The first call to give worse values than it got, unless a call around it ends well all the same."""
+    """The first call whose outputs are less finite than its inputs, unless an enclosing call has finite outputs."""
     spoilt = {call.number for call in calls if call.outputs.level}
     sound = [call for call in calls if call.number not in spoilt]
     for call in sorted(calls, key=lambda call: call.end):
@@ -180,7 +180,7 @@ def _origin(calls: list[ModuleCall], *, of_finite_inputs: bool) -> ModuleCall | 
 
 
 def _others_bear_it(call: ModuleCall, sound: list[ModuleCall]) -> bool:
-    """Whether modules of this kind take infinite inputs as a matter of course, as attention takes a mask."""
+    """Whether another module of this kind gives finite outputs for infinite inputs, as attention does with a mask."""
     return any(each.kind == call.kind and each.inputs.level for each in sound)
 
 

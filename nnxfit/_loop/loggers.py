@@ -1,4 +1,4 @@
-"""The protocol through which everything that reports on a run hears of it."""
+"""The protocol through which loggers are told about a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

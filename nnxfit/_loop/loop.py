@@ -98,7 +98,7 @@ class Loop:
                 self._report_recent(*finished_call)
 
     def _start_steps(self) -> None:
-        """Starts one call, which ends where the block does or where something is next due."""
+        """Starts one call to the device. It runs until the block ends or something is due."""
         run, feed, done = self._run, self._feed, self._run.done
         count, size, work = 0, 0, None
         with self._watch("stepping"):

@@ -80,7 +80,7 @@ def crossed(period: Period, before: Progress, done: Progress) -> bool:
 
 
 def steps_to_next(period: Period, done: Progress, batch_size: int) -> float:
-    """How many batches of this size reach the next multiple. Epochs and seconds end calls in other ways."""
+    """The batches of this size until the period's next multiple. It is infinite for epochs and seconds."""
     if period.steps:
         return period.steps - done.steps % period.steps
     if period.samples:

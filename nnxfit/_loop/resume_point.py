@@ -78,7 +78,7 @@ def misfits(checkpoint: SavedCheckpoint, graph: Graph, part: str) -> list[str]:
 def decode(
     checkpoint: SavedCheckpoint, graph: Graph, shardings: Sequence[Sharding], *, with_optimizer: bool
 ) -> tuple[ResumePoint, dict[int, np.ndarray | jax.Array]]:
-    """The point, and the saved arrays by their position in `graph`. Those that are whole on each device are NumPy's."""
+    """The point, and the saved arrays by their position in `graph`. Replicated arrays are returned as NumPy arrays."""
     types = checkpoint.types
     fitting = {
         path: i

@@ -74,7 +74,7 @@ class Run:
 
     @property
     def model(self) -> Node:
-        """The user's own model. What a callback changes in it is trained on."""
+        """The model that was passed to `fit`. If a callback changes it, training continues with the changes."""
         return self._state.model
 
     @property
@@ -89,7 +89,7 @@ class Run:
 
     @property
     def best(self) -> BestModel | None:
-        """The best model so far (`metric`, `value`, `step`, `epoch`, `path`). Its checkpoint is complete."""
+        """The best model so far (`metric`, `value`, `step`, `epoch`, `path`). Waits until its checkpoint is written."""
         if self._state.wait_for_best:
             self._state.wait_for_best()
         return self._state.best

@@ -17,7 +17,7 @@ Handler = Callable[[int, FrameType | None], object] | int
 
 
 class Interrupted(BaseException):
-    """Unwinds the loop to where it saves."""
+    """Raised to leave the loop and reach the code that saves the run."""
 
 
 class Signals:
@@ -122,7 +122,7 @@ class Signals:
 
 @cache
 def _installed() -> list[Signals]:
-    """Those whose handlers are set. A forked worker gets the earlier handlers back, or it could not be terminated."""
+    """The `Signals` whose handlers are set. A forked worker drops those handlers, or it could not be terminated."""
     installed: list[Signals] = []
 
     def uninstall() -> None:

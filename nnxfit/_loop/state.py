@@ -32,13 +32,13 @@ class BestModel:
 class Ranking(NamedTuple):
     """The best models after a step."""
 
-    best: BestModel | None  # its path is the store's to give
+    best: BestModel | None  # the store fills in its path
     steps: list[int]
     new: tuple[BestModel, Tree] | None = None
 
 
 class MetricNames:
-    """Gives each source's metric a name that no other has in the run. `known` has the steps' own, by data set."""
+    """Gives each metric a name that is unique in the run. `known` has the names that the steps report, by data set."""
 
     def __init__(self, known: Mapping[str, list[str] | None]) -> None:
         self._taken: dict[str, None] = {}
@@ -76,7 +76,7 @@ class Boundary:
             self.row[name] = self.latest[name] = value.tolist() if isinstance(value, np.ndarray) else value
 
     def log(self, name: str, value: float) -> None:
-        """Callbacks may take turns with a name, and may not overwrite each other at one step."""
+        """Records a callback's value. If another callback logged this name at this step, both values are kept."""
         is_first = self._logged_by.setdefault(name, self.callback) == self.callback
         self.record("callbacks" if is_first else self.callback, {name: value})
 

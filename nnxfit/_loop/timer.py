@@ -9,7 +9,7 @@ _SECONDS_BETWEEN_AGREEMENTS = 0.25
 
 
 class Timer:
-    """With several processes, they agree a few times a second, at steps that they plan in common."""
+    """Tracks the time and any signal. Several processes agree on both a few times a second, at planned steps."""
 
     def __init__(self, signals: Signals, step: int, seconds: float) -> None:
         self._signals, self._origin = signals, time.monotonic() - seconds

@@ -82,7 +82,7 @@ class Series:
         return (now[0] - samples) / max(now[1] - seconds, 1e-9)
 
     def _tag(self, source: str, name: str) -> str:
-        """Two series never share a tag, even where the user's name is one of ours."""
+        """A unique tag for a series, even if the user's name is one that nnxfit uses too."""
         if (source, name) not in self._tags:
             tag = printable(name)
             while tag in self._taken:

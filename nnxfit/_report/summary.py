@@ -55,7 +55,7 @@ def size_of(folders: set[Path]) -> int:
 
 
 def _own_folder(link: str | None, folder: Path) -> Path | None:
-    """A run's two folders have one name. Listing runs on a disk never calls on a bucket."""
+    """The folder that `link` names, if it has this run's name. A link from a disk to a bucket is not followed."""
     if link == ".":
         return folder
     if not link or ("://" in link and not files.in_bucket(folder)):
@@ -65,7 +65,7 @@ def _own_folder(link: str | None, folder: Path) -> Path | None:
 
 
 def _up_to_date(record: runs.Record, ckpt_dir: Path | None, log_dir: Path | None) -> runs.Record:
-    """The record of a run that is going, or was killed, is from its start. Its checkpoints and logs know more."""
+    """Updates the record of a running or killed run, which dates from its start, from its checkpoints and logs."""
     record = replace(record, status="killed" if ckpt_dir and _is_unlocked(ckpt_dir) else "running")
     if ckpt_dir:
         for about in _manifests(runs.checkpoints(ckpt_dir, "resume", "step")[:1]):
@@ -90,7 +90,7 @@ def _manifests(checkpoints: list[Path]) -> list[dict[str, Json]]:
 
 
 def _is_unlocked(ckpt_dir: Path) -> bool:
-    """False where that cannot be told at once, as in a bucket."""
+    """Whether no process holds the run's lock. False if that cannot be known at once, as in a bucket."""
     if files.in_bucket(ckpt_dir) or os.name != "posix" or not files.is_dir(ckpt_dir):
         return False
     import fcntl

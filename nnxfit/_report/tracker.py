@@ -39,7 +39,7 @@ class TrackerRun(Protocol):
         """Finds or makes the run, and learns which steps it has. It is called again after a failure."""
 
     def send(self, points: Sequence[Point]) -> None:
-        """Leaves out what the run has already."""
+        """Sends the points that the tracker does not have yet."""
 
     def end(self, status: Status) -> None: ...
 
@@ -52,7 +52,7 @@ def import_extra(name: str) -> ModuleType:
 
 
 class Names:
-    """Gives each name one that a tracker accepts, and that no other has.
+    """Maps each name to a unique one that the tracker accepts.
 
     Args:
         accepted: gives the nearest name that the tracker accepts beside those that are taken.
@@ -64,7 +64,7 @@ class Names:
 
     def rename(self, values: dict[str, Json]) -> dict[str, Json]:
         new = [name for name in values if name not in self._given]
-        for name in sorted(new, key=lambda name: self._accepted(name, self._taken) != name):  # sound names go first
+        for name in sorted(new, key=lambda name: self._accepted(name, self._taken) != name):  # valid names go first
             base = free = self._accepted(name, self._taken)
             for number in itertools.count(2):
                 if free not in self._taken:
@@ -113,7 +113,7 @@ class Tracker(Series):
         return (since := self._busy_since) is not None and time.monotonic() - since > patience
 
     def _look(self, patience: float) -> None:
-        """Warns from the run's own thread, where the user's filters apply."""
+        """Warns if the tracker fails or hangs. It uses the run's thread, where the user's filters apply."""
         problem = self._problem or (f"has not answered for {patience:.0f} s" if self._is_stuck(patience) else "")
         if problem and not self._warned:
             self._warned = True

@@ -106,7 +106,7 @@ class UserLogger:
         return True
 
     def _write_mark(self) -> None:
-        """It has to outlive a kill, and is not worth a wait for the disk at each row."""
+        """Saves which rows the logger has got. The file survives a kill, but is not synced, which would be slow."""
         if file := self._file:
             content = json.dumps(
                 {"step": self._step, "names": list(self._names), "missed": list(self._missed)}

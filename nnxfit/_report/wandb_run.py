@@ -39,7 +39,8 @@ class WandB:
         known = inspect.signature(import_extra("wandb").init).parameters
         if project is not None and not isinstance(project, str):
             raise TypeError(
-                f"project must be a name, got {checks.brief(project)}. A run of your own is a logger as it is."
+                f"project must be a name, got {checks.brief(project)}. To use your own W&B run, pass it directly in "
+                "loggers=."
             )
         for name in options:
             if name in _SET_BY_FIT:

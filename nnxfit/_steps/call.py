@@ -82,7 +82,7 @@ class Call:
         ):
             _warn(
                 f"{changed[0]} has nothing to train, but {self.model_name}.__call__ updates its statistics. To keep "
-                "them, do not pass use_running_average to that layer."
+                "them fixed, do not pass use_running_average to that layer."
             )
         return outputs
 

@@ -1,4 +1,4 @@
-"""Where a run is, as a step sees it."""
+"""How far a run is, as a step sees it."""
 
 from typing import NamedTuple
 

@@ -56,7 +56,7 @@ def for_training(train_step: TrainStep, task: Task | None) -> Step:
 
 
 def for_scoring(score: Callable[[Node, PyTree, Clock], PyTree], task: Task | None, bare_name: str = "accuracy") -> Step:
-    """`bare_name` is the name of what `score` returns, if that is not a dict."""
+    """Makes an eval step from `score`. If `score` returns no dict, its value is named `bare_name`."""
 
     def step(model: nnx.Module, batch: PyTree, clock: Clock) -> dict[str, Reading]:
         with tracing_a_step(), applying(task):

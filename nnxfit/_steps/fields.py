@@ -116,7 +116,7 @@ class CallReader(Reader):
             self.warn_of_two_batches()
             return False
         self.warn_once(
-            "A tuple of two like items is read as the whole set's (inputs, labels), since the model's outputs match "
+            "A tuple of two similar items is read as the whole set's (inputs, labels), since the model's outputs match "
             "the second. To confirm that, pass batch_size=. If it is two batches, pass them as a list."
         )
         return True
@@ -174,7 +174,7 @@ class CallReader(Reader):
             yield Fields(inputs, label_place, weight_place, stacked)
 
     def _only_other_field(self, item: Mapping[Hashable, RawItem], weights: list[Hashable]) -> list[Hashable]:
-        """Where no field has a label's name: the one that is left once the inputs are known."""
+        """Finds the labels if no field has a label's name: they are the only field that is not an input."""
         numeric = [key for key in item if key not in weights and _is_numeric(item[key])]
         rest = [key for key in numeric if str(key).lower() not in INPUT_NAMES and key not in self.call.inputs[:1]]
         if len(rest) == len(numeric):
@@ -214,7 +214,7 @@ class CallReader(Reader):
             yield places | inputs
 
     def _spread(self, value: RawItem, place: Place, as_it_is: bool) -> Iterator[dict[str, Place]]:
-        """The inputs as one argument, and then as several."""
+        """The ways to pass the inputs: first as one argument, and then as several."""
         yield dict.fromkeys(self.call.inputs[:1], place)
         if isinstance(value, Mapping) and not as_it_is:
             yield from self._by_name(value, place, [], [], frozenset())
@@ -277,7 +277,7 @@ def source_of(place: Place) -> str:
 
 
 def _outline(item: RawItem) -> tuple[Hashable, ...]:
-    """All that a reading depends on: the keys, and those of inputs that are a dict."""
+    """What decides how an item is read: its keys or its length, and the keys of inputs that are a dict."""
     if isinstance(item, tuple | list):
         return (len(item), *item[0]) if item and isinstance(item[0], Mapping) else (len(item),)
     return tuple(item) if isinstance(item, Mapping) else ()

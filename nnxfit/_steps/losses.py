@@ -55,11 +55,11 @@ class LossFn:
                 f"{outputs.shape}."
             ) from error
 
-    @tracing_a_step()  # also where it is only tried
+    @tracing_a_step()  # it may also be called outside a step, to try the loss
     def weighted(self, outputs: PyTree, labels: PyTree, epoch: jax.Array, weights: jax.Array) -> Result:
         """Applies the loss to each example alone, or to each label where each has a weight, and weights the results.
 
-        That serves a function that returns a mean, and its metrics too. Each batch checks that it is one.
+        This is correct if the loss and its metrics are means. Each batch checks that the loss is one.
         """
         shape = jax.tree.leaves(labels)[0].shape
         weights = spread(weights, shape[: min(jnp.ndim(weights), len(shape))])
@@ -68,7 +68,7 @@ class LossFn:
         has_rows = [jnp.shape(leaf)[: len(axes)] == axes for leaf in leaves]
 
         def only_counted(rows: jax.Array) -> jax.Array:
-            # On the outputs, this also stops any NaN in the gradient of what does not count.
+            # For the outputs, this also keeps NaN out of the gradient of the rows that do not count.
             return jnp.where(counts.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.zeros((), rows.dtype))
 
         def of_one(*fields: jax.Array) -> tuple[tuple[jax.Array, jax.Array], dict[str, PyTree]]:
@@ -104,8 +104,8 @@ class LossFn:
         if agreeing < batches:
             warnings.warn(
                 f"For some batches, {self.name} is not the mean of its values for the examples alone. Weights and "
-                "labels of -100 are applied to each alone, so this run's loss is not the one that it defines. Return "
-                "a loss for each example, or a Mean.",
+                "labels of -100 are applied to one example at a time, so the run trains on a different loss than it "
+                "defines. Return a loss for each example, or a Mean.",
                 stacklevel=1,
             )
         return {}
@@ -113,7 +113,7 @@ class LossFn:
 
 def _weighted(tally: Tally, weights: jax.Array) -> Tally:
     if tally.weights is None:
-        warnings.warn("A tally cannot be weighted, so it counts every example alike.", stacklevel=1)
+        warnings.warn("A tally cannot be weighted, so it counts every example equally.", stacklevel=1)
         return tally
     own = tally.inputs[tally.weights]
     return replace(tally, inputs=tally.inputs | {tally.weights: own * spread(weights, own.shape)})

@@ -95,7 +95,7 @@ def tracing_a_step() -> Iterator[None]:
 def standing_for(scalar: jax.Array, exact: Mean | Sum) -> jax.Array:
     """Returns `scalar`. If a step reports this very array, `exact` is added up in its place.
 
-    So a function can give its callers a plain number, and still be exact where batches hold unlike amounts of padding.
+    So a function can return a plain number, and its metric is still exact when batches differ in their padding.
     """
     _exact.get({})[id(scalar)] = (scalar, exact)
     return scalar
@@ -164,7 +164,7 @@ def _check_mean(name: str, value: PyTree) -> None:
 
 
 def watched_for_nan(readings: dict[str, Reading]) -> list[Leaf]:
-    """What ends a run if it is not finite: the loss, or else whatever is named like one, or else every mean."""
+    """The values that end a run if not finite: the loss, or else metrics named like a loss, or else all means."""
     means = {name: r.values[0] for name, r in readings.items() if isinstance(r, Sum) and r.finish is divide}
     losses = [total for name, total in means.items() if name.rpartition("/")[2] in ("loss", "total_loss")]
     return losses or [total for name, total in means.items() if "loss" in name.lower()] or list(means.values())

@@ -20,7 +20,10 @@ _MOST_STORED, _LEAST_STORED, _STORED_IN_ALL = 2**15, 2**12, 2**19
 
 
 def tally(outputs: jax.Array, labels: jax.Array) -> Tally:
-    """Inputs are shaped (*examples, classes, ways). One batch cannot tell one-hot rows from tags, so there are two."""
+    """The tally's inputs are shaped (*examples, classes, ways).
+
+    One batch cannot show whether its labels are one-hot rows or tags, so such labels are counted in both ways.
+    """
     form = classes.known_form(outputs, labels)
     outputs, labels = unsplit(outputs), unsplit(labels)
     ways = []

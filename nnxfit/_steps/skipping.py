@@ -24,7 +24,7 @@ class Skipping:
         self._graph = Graph(model) if self._before else None
 
     def settle(self, readings: dict[str, Reading]) -> dict[str, Reading]:
-        """Takes a skipped batch out of the readings and the model's statistics. Random streams still move on."""
+        """Undoes a skipped batch's effect on the readings and the model's statistics. Random streams still advance."""
         if (graph := self._graph) is None:
             return readings
         pairs = list(zip(self._before, limits_and_states(self._optimizers), strict=True))

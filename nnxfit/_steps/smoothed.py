@@ -32,6 +32,6 @@ def cross_entropy(
     losses = -(pull * jnp.where(pull != 0, jax.nn.log_softmax(logits), 0)).sum(-1)
     if form == "one-hot":
         return Mean(losses.sum(), counted.sum())
-    # A label that is no class gives an infinite loss, and never a wrong one.
+    # A label that is not a class gives an infinite loss, so that the mistake cannot go unnoticed.
     losses = jnp.where(~counted | ((labels >= 0) & (labels <= count - 1)), losses, jnp.inf)
     return Mean(losses.sum(), jnp.where(counted, (targets * scale).sum(-1), 0).sum())

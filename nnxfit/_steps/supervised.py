@@ -82,7 +82,7 @@ class Supervised:
         for name, (logits, labels) in heads(outputs, batch.labels).items() if self.tasks and self.has_accuracy else ():
             form = self.tasks[name].form
             if self.loss_fn is not None and form in ("binary", "tags"):
-                # An output is a probability, and not a logit, if the loss is content with 0 for the class 0.
+                # If the loss is about 0 for the output 0 and the label 0, the outputs are probabilities and not logits.
                 loss, _ = self.loss_fn(jnp.zeros_like(logits), jnp.zeros_like(labels), epoch)
                 logits = logits - jnp.where(total_and_count(loss, 1)[0] > 1e-3, 0, 0.5)
             found[f"{name}/accuracy".removeprefix("/")] = classes.accuracy(logits, labels, form, batch.weights)
@@ -112,7 +112,7 @@ def require_equal_lengths(outputs: PyTree, batch: Batch) -> None:
     least_rank = 1 if inputs.total() > 1 else 2
     if not any(len(shape := jnp.shape(x)) >= least_rank and shape[0] in labels for x in jax.tree.leaves(outputs)):
         raise ValueError(
-            "Inputs and labels must have equal length, one row an example, but the inputs have "
+            "Inputs and labels must have equal length, with one row for each example, but the inputs have "
             f"{some(map(str, inputs))} and the labels {some(map(str, labels)) or 'are a single number'}. If the items "
             "of the data are single examples, pass batch_size=."
         )

@@ -73,7 +73,7 @@ def sweep(
     """
     checks.function("build", build, "build(hparams) that returns (model, optimizer)")
     if cluster.several():
-        raise ValueError("A sweep's processes work apart. Start them without jax.distributed.initialize().")
+        raise ValueError("A sweep's processes work independently. Start them without jax.distributed.initialize().")
     if taken := [key for key in _SET_BY_THE_SWEEP if key in fit_arguments]:
         raise TypeError(f"sweep sets {', '.join(taken)} for each run. Use name=, seeds= and the settings instead.")
     planned = expand(settings, seeds)

@@ -75,9 +75,10 @@ def mixup(
         a class, their row is filled with -100. The default loss and `metrics.cross_entropy` accept both kinds of row.
 
     >>> from nnxfit.data import mixup
-    >>> inputs, labels = jax.jit(mixup, static_argnums=3)(jax.random.key(0), np.eye(3), np.arange(3), 3)
-    >>> np.allclose(inputs, labels)  # both are blended in the same ratio
-    True
+    >>> def blend(key):
+    ...     return mixup(key, np.ones((4, 8, 8), np.uint8), np.array([0, 2, 1, 0]), classes=3)
+    >>> [(array.shape, array.dtype.name) for array in jax.eval_shape(blend, jax.random.key(0))]
+    [((4, 8, 8), 'float32'), ((4, 3), 'float32')]
     """
     alpha, inputs, labels = checks.positive("alpha", alpha), jnp.asarray(inputs), jnp.asarray(labels)
     if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:

@@ -241,7 +241,7 @@ class Batcher:
 
 
 def _are_unlike_fields(pair: tuple[RawItem, ...]) -> bool:
-    """Two batches would have the same fields, each of the same rank."""
+    """Whether the two items differ in fields or ranks, and so cannot be two batches."""
     if not may_be_whole_set(pair):
         return False
     first, second = (jax.tree.map(np.ndim, to_numpy(part)) for part in pair)

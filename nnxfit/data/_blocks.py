@@ -14,7 +14,7 @@ import numpy as np
 from nnxfit._base.types import Json, Leaf, PyTree
 from nnxfit.data._fields import BatchSpec
 
-# The slots of a block, given the shape of its batches and the most of them that are expected in a row.
+# Gives the number of batches that a block holds, from their shape and the most that are expected in a row.
 Capacity = Callable[[BatchSpec, int], int]
 
 # JAX's CPU backend takes a host buffer without copying it if it is aligned like this.
@@ -23,7 +23,7 @@ _SHORT_RUN, _LONG_RUN = 4, 32
 
 
 class Destination(NamedTuple):
-    """What takes the blocks. The last two let several processes find a bad example before its step starts."""
+    """Describes who gets the blocks. With `own_rows` and `check`, all processes find a bad example before its step."""
 
     capacity: Capacity
     own_rows: Callable[[BatchSpec], list[tuple[int, int]]]  # the ranges of a batch that this process's devices hold

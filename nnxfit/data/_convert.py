@@ -73,7 +73,7 @@ def labels_on_host(batch: PyTree) -> PyTree:
 
 
 def to_numpy(value: RawItem) -> PyTree:
-    """The numeric fields as NumPy arrays. Others leave a dict, and become None in a tuple."""
+    """The numeric fields as NumPy arrays. Other fields are dropped from a dict, and become None in a tuple."""
     return to_arrays(value, placed=False)
 
 

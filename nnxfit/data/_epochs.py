@@ -59,7 +59,7 @@ class EpochHooks:
                 self._on_begin()
 
     def note_end(self) -> None:
-        """The hook itself waits for the next `begin` or for `close`, where a failure costs no step."""
+        """Notes the epoch's end. Its hook runs at the next `begin` or `close`, where a failure loses no step."""
         self._read_through = self._begun
 
     def close(self) -> None:

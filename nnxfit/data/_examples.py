@@ -22,7 +22,8 @@ class Rows(Examples):
         map_columns(lambda column: found.setdefault(_length(column)), fields)
         if len(found) != 1:
             raise ValueError(
-                f"The fields must have equal length, one row an example, got {some(map(str, found)) or 'no field'}."
+                "The fields must have equal length, with one row for each example, got "
+                f"{some(map(str, found)) or 'no field'}."
             )
         (self._size,) = found
 

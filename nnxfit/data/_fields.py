@@ -101,7 +101,7 @@ def common_length(arrays: PyTree) -> int:
     if len(set(found.values())) > 1:
         listed = some((f"field {name} has {length}" for name, length in found.items()), 8)
         raise ValueError(
-            f"The arrays must have equal length, one row an example, but {listed}. If the items of the data "
+            f"The arrays must have equal length, with one row for each example, but {listed}. If the items of the data "
             "are single examples, pass batch_size=."
         )
     return next(iter(found.values())) or 0

@@ -113,7 +113,7 @@ def _only(paths: list[Path]) -> Path:
     first, *others = paths
     if not all(path == first.with_name(f"{first.name}.gz") or _are_copies(first, path) for path in others):
         names = ", ".join(path.name for path in paths)
-        raise ValueError(f"{first.parent} has several sets ({names}). Keep one set a folder.")
+        raise ValueError(f"{first.parent} has several sets ({names}). Keep each set in its own folder.")
     return first
 
 

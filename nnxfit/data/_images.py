@@ -124,7 +124,7 @@ def image_folder(
     names = list(folders) if classes is None else _given_classes(root, classes, images)
     loose = [entry.path for entry in _entries(root) if entry.name.lower().endswith(_SUFFIXES) and not entry.is_dir()]
     if others := [file for files in folders.values() for file in files if not file.lower().endswith(_SUFFIXES)]:
-        _warn(f"Left out {counted(len(others), 'file')} with no image's extension: {some(others, 3)}.")
+        _warn(f"Left out {counted(len(others), 'file')} without an image extension: {some(others, 3)}.")
     if loose:
         _warn(f"Left out {counted(len(loose), 'image')} in no class's folder: {some(loose, 3)}.")
     listed = [images.get(name, []) for name in names]

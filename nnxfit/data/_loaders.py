@@ -42,9 +42,9 @@ class _GrainStream(Loader):
 
 
 class _TorchTrainingLoader(Loader):
-    """A DataLoader draws its order from PyTorch's generators. Here it has their states to itself.
+    """Gives a DataLoader a private copy of the states of PyTorch's random generators, which decide its order.
 
-    So what other loaders and callbacks draw meanwhile cannot change its order, and a resume point can hold it.
+    Other loaders and callbacks then cannot change that order, and a resume point can save it.
     """
 
     def __init__(self, data: Data) -> None:

@@ -15,7 +15,7 @@ _ITEMS_IN_A_GROUP = (2, 16)  # at least and at most
 def read_ahead(
     items: Iterator[T], prepare: Callable[[T], tuple[T, Json]], item_bytes: int
 ) -> Iterator[tuple[T | None, list[Json]]]:
-    """Each prepared item, with what `prepare` has said of it on every process. None stands for one that has run out.
+    """Yields each prepared item, with the message of `prepare` from every process. None means that one has run out.
 
     The processes exchange one message for a group of items, and it does not wait for the devices. Each time an item
     is taken, one of the next group is read, so loading overlaps computing.

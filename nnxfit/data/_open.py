@@ -71,7 +71,7 @@ def open_source(
 
 
 def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -> Data:
-    """A list that stands for a tuple or an array as that, and a tuple of one batch as a list."""
+    """Turns a list that means a tuple or an array into one, and a tuple that holds a single batch into a list."""
     if isinstance(data, tuple):
         return list(data) if reader.needs_labels and len(data) == 1 and not is_array(data[0]) else data
     if not isinstance(data, list):
@@ -94,7 +94,7 @@ def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -
 
 
 def _are_inputs_and_labels(pair: list[Data], reader: Reader) -> bool:
-    """Otherwise they are two examples `[x, y]`, or two batches without labels, which have one rank."""
+    """Whether the pair is inputs and labels, and not two examples `[x, y]` or two batches without labels."""
     if reader.needs_labels:
         return not all(isinstance(item, list) and len(item) == 2 for item in pair)
     return len({getattr(to_numpy(item), "ndim", None) for item in pair}) > 1

@@ -1,4 +1,4 @@
-"""Padding examples of unlike lengths to one of a few shapes."""
+"""Padding examples of different lengths to one of a few shapes."""
 
 import array
 import math
@@ -21,7 +21,7 @@ Pad = bool | Mapping[Hashable, float]
 
 _LABEL_PADDING = -100
 _MOST_BUCKETS = 7  # the short last batch makes one more shape
-_LEAST_GROWTH = 4 / 3  # from one bucket to the next. A closer one would not repay its compilation.
+_LEAST_GROWTH = 4 / 3  # the least growth between buckets. A smaller one would not repay its compilation.
 _NOTHING = np.zeros(0)
 
 
@@ -61,7 +61,7 @@ class Padding:
         return Padding(structure, fields, lengths, buckets, np.ptp(lengths, axis=0) > 0, _chosen(pad, fields), labels)
 
     def for_reader(self, reader: Reader, batch_size: int, *, one_shape: bool) -> "Padding":
-        """With the labels that the reader takes. Warns of padding that nothing tells from the data."""
+        """A copy that knows which fields are the reader's labels. Warns of padding that looks like real data."""
         rows = {path: np.ones((2, *self.buckets[0, f.axes]), f.dtype) for path, f in self.fields.items()}
         batch = reader.batch(self._tree(rows))
 
@@ -74,7 +74,7 @@ class Padding:
         padded = [path for path in self._padded() if name_of(path) not in self.chosen and path not in labels]
         if not isinstance(batch, Batch) and _places(self.structure) > 2 and padded and not self.chosen:
             reader.warn_once(
-                "The examples are tuples, which do not say which field is the labels, so all are padded with 0. Name "
+                "The examples are tuples, so nnxfit cannot tell which field has the labels, and pads all with 0. Name "
                 f"the labels' position, as in pad={{{len(batch) - 1}: -100}}."
             )
         given = within(batch.inputs) if isinstance(batch, Batch) else list(self.fields)
@@ -210,8 +210,9 @@ def _measure(examples: Iterable[RawItem]) -> tuple[jax.tree_util.PyTreeDef, dict
 
 
 def _buckets(lengths: np.ndarray, batch_size: int) -> np.ndarray:
-    """Lengths that grow by one factor, from where a batch's longest example seldom falls short up to the longest.
+    """The lengths to pad to. They grow by a constant factor, up to the longest example.
 
+    The first is a length that the longest example of nearly every batch reaches.
     Each is taken from real examples, so fields whose lengths depend on each other still fit together.
     """
     longest = np.maximum(lengths.max(0), 1)

@@ -52,7 +52,7 @@ class Reader:
 
     def warn_of_two_batches(self) -> None:
         self.warn_once(
-            "A tuple of two like items is read as two batches. If it is the whole set's (inputs, labels), pass "
+            "A tuple of two similar items is read as two batches. If it is the whole set's (inputs, labels), pass "
             "batch_size=. If it is two batches, pass them as a list."
         )
 

@@ -18,7 +18,9 @@ from nnxfit.data._lockstep import read_ahead
 from nnxfit.data._reader import Reader
 
 _SAMPLED = 16  # examples from the start, and as many from all over the set
-_HOW_TO_STATE = "Say which it is: wrap it in nnxfit.data.same_everywhere(...) or nnxfit.data.own_share(...)."
+_HOW_TO_STATE = (
+    "To state which is true, wrap the data in nnxfit.data.same_everywhere(...) or nnxfit.data.own_share(...)."
+)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def differ(batches: Iterable[PyTree]) -> bool:
 
 
 def examples_differ(examples: Batcher, reader: Reader, name: str) -> bool:
-    """For examples that are too slow to compare whole. A sample is trusted only where it cannot mislead."""
+    """Whether the processes hold different examples, for data that is too slow to compare whole. It reads a sample."""
     size = examples.size
     rows = np.unique([*range(min(size, _SAMPLED)), *np.linspace(0, size - 1, _SAMPLED).astype(int)])
 

@@ -77,8 +77,8 @@ class Source:
         return [spec.resized(sum(sizes), sizes)]
 
     def describe(self) -> dict[str, Json]:
-        """What must stay the same for a cursor to mean the same."""
-        # Where sizes vary, that of the first batch is a matter of chance.
+        """What must stay the same for a saved cursor to point at the same batch."""
+        # If batch sizes vary, the size of the first batch is a matter of chance, so it is left out.
         regular = {"batch size": self.specs[0].size} if len(self._sizes) <= 2 else {}
         return regular | {"batches in an epoch": self.steps}
 
@@ -93,7 +93,7 @@ class Source:
         return min(self._runs.expected(spec, spec == self.specs[0]), in_an_epoch)
 
     def indices(self, cursor: Cursor) -> np.ndarray | None:
-        """The places in the data of the examples of the cursor's next batch, if they have any."""
+        """The indices of the examples in the cursor's next batch, or None if the data has no indices."""
         return None
 
     def read_through(self) -> Iterator[PyTree]:

@@ -42,11 +42,16 @@ def load(
 
     >>> import tensorflow_datasets as tfds
     >>> from nnxfit.data import load
-    >>> _ = tfds.dataset_builders.store_as_tfds_dataset(  # a local set, in place of a download
-    ...     "squares", "1.0.0", tfds.features.FeaturesDict({"y": np.int64}), {"train": [{"y": 1}, {"y": 4}]},
-    ...     data_dir="sets", file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-    ... )
-    >>> sorted(load("squares", "train", data_dir="sets", download=False)["y"].tolist())
+    >>> class Squares(tfds.core.GeneratorBasedBuilder):  # a local set, which needs no download
+    ...     VERSION = tfds.core.Version("1.0.0")
+    ...     def _info(self):
+    ...         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"y": np.int64}))
+    ...     def _split_generators(self, manager):
+    ...         return {"train": self._generate_examples()}
+    ...     def _generate_examples(self):
+    ...         return ((x, {"y": x * x}) for x in (1, 2))
+    >>> sorted(load("squares", "train", data_dir="sets")["y"].tolist())
+    Downloading and preparing dataset ...
     [1, 4]
     """
     try:

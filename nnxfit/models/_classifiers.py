@@ -26,7 +26,7 @@ class MLP(nnx.Module):
 
     def __init__(self, sizes: Sequence[int], *, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
         if len(sizes) < 2:
-            raise ValueError(f"sizes needs the input and the output width at least, got {sizes}.")
+            raise ValueError(f"sizes needs at least the input and the output width, got {sizes}.")
         widths = [checks.whole("each of sizes", size) for size in sizes]
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(widths)])
         self.dropout = nnx.Dropout(dropout, rngs=rngs if checks.decay("dropout", dropout) else None)

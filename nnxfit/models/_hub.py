@@ -106,7 +106,7 @@ class Config:
         self._read.add(key)
         value = default if self.options.get(key) is None else self.options[key]
         if not _is_like(value, default):
-            raise self.error(f"{key} is {value!r:.80}, where a value such as {default!r} belongs")
+            raise self.error(f"{key} is {value!r:.80}, but a value such as {default!r} is expected")
         return value
 
     def choice(self, key: str, default: T, choices: Collection[T]) -> T:
@@ -123,8 +123,8 @@ class Config:
         known = self._read | set(harmless.split())
         if unknown := [k for k, v in self.options.items() if k not in known and k[:1] != "_" and v is not None]:
             raise self.error(
-                f"nnxfit does not know {text.some(unknown, 12)}, which may change what the model computes. If you "
-                "know better, copy the model to a folder and delete that from config.json"
+                f"nnxfit does not know {text.some(unknown, 12)}, which may change what the model computes. If you are "
+                "sure that it does not, copy the model to a folder and delete that from config.json"
             )
 
     def error(self, problem: str) -> ValueError:

@@ -28,7 +28,7 @@ def _adapted_call(layer: Node, inputs: jax.Array, out_sharding: Node = None) -> 
     else:
         axes = sorted(axis % x.ndim for axis in getattr(layer, "axis", (-1,)))
         low = jnp.tensordot(x, a, (axes, list(range(len(axes)))), precision=layer.precision)
-    # Under a scan, alpha is sliced with the weights or passed whole, and is the same all along the stack.
+    # Under a scan, alpha may be one value or the whole stack's. All its values are equal.
     scale = layer.lora_alpha[...].ravel()[0] / len(b)
     update = jnp.tensordot(low * scale.astype(low.dtype), b, 1, precision=layer.precision)
     return outputs + update.astype(outputs.dtype)

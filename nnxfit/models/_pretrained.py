@@ -57,7 +57,7 @@ def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | N
     model: Node = nnx.eval_shape(lambda: recipe.build(rngs=nnx.Rngs(0)))
     weights = _weights(model, recipe, new_head=classes is not None)
     left_out = _check(repository.name, weights, saved, recipe)
-    for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):  # while memory is emptiest
+    for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):  # to limit peak memory
         weight.variable.set_value(jax.block_until_ready(jax.device_put(_read(saved, weight))))
     _initialise(model, nnx.Rngs(0) if rngs is None else rngs, new_head=classes is not None)
     model.eval()

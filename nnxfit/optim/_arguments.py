@@ -1,4 +1,4 @@
-"""What a step that has the gradient of a whole batch hands to an optimizer, and which ones it cannot drive."""
+"""The extra arguments that a step passes to an optimizer, and the optimizers that such a step cannot use."""
 
 from collections.abc import Callable, Mapping
 

@@ -56,7 +56,7 @@ def learning_rates(part: Part, state: PyTree) -> dict[str, jax.typing.ArrayLike]
 
 
 def _after(part: Part, state: PyTree, rates: _Rates) -> _Rates:
-    """The rates once updates of these `rates` have gone through the part. The same object, if it changes none."""
+    """The rates after the updates have gone through this part. It returns `rates` itself if nothing changes."""
     unknown: _Rates = {"": _No.KNOWN_RATE}
     if not part.known or part.name in _SELF_TUNING:
         return unknown

@@ -14,7 +14,7 @@ from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import Part, anatomy
 from nnxfit.optim._rates import learning_rates
 
-# A schedule is only a function. It has ended if it gives one value this many updates ahead, from 0 to 16 million.
+# A schedule does not say when it ends. It counts as ended if it is constant at these offsets, from 0 to 16 million.
 _AHEAD = np.concatenate([np.arange(64), np.geomspace(64, 2**24, 448)]).astype(np.int32)
 
 

@@ -19,7 +19,7 @@ def confidence(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def membership_tests(target: np.ndarray, masks: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
-    """For each test, a value for each example that is higher where it more likely trained the target."""
+    """For each test, a value for each example. It is higher if the target more likely trained on the example."""
     inside, outside = _equal_counts(masks, scores), _equal_counts(~masks, scores)
     if min(len(inside), len(outside)) < 2:
         raise ValueError(
@@ -50,8 +50,8 @@ def tpr_at(curve: tuple[np.ndarray, np.ndarray], fpr: float | np.ndarray) -> np.
 def _equal_counts(masks: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """The same number of picked scores for every example.
 
-    With balanced masks and the target left out, its members have one model fewer on the inside. Using
-    them all would let that count, and not the model, give membership away.
+    When the target is left out of balanced masks, each of its training examples is in one shadow model fewer than
+    the other examples. If all scores were used, that count alone would reveal membership.
     """
     picked_first = np.argsort(~masks, axis=0, kind="stable")[: masks.sum(axis=0).min()]
     return np.take_along_axis(scores, picked_first, axis=0)

@@ -180,7 +180,7 @@ class Audit:
                 verdict = "cannot be measured" if fpr * self._outsiders < 1 else "is noisy"
                 notes.append(
                     f"TPR at {100 * fpr:g}% FPR {verdict}: a target has as few as {self._outsiders:,} non-members, "
-                    f"and a steady figure takes {needed:,}."
+                    f"and a reliable figure needs {needed:,}."
                 )
         if len(self.masks) < _MODELS_FOR_OWN_VARIANCES:
             notes.append(

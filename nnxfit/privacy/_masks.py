@@ -27,7 +27,9 @@ def membership_masks(
     num_models = checks.whole("num_models", num_models)
     draws, allowed = _draws(num_models, num_examples, pkeep, seed, first)
     if (count := int(pkeep * num_models)) == 0:
-        raise ValueError(f"pkeep={pkeep} of {num_models} models puts no example in any. Raise one of them.")
+        raise ValueError(
+            f"pkeep={pkeep} of {num_models} models puts no example in any model. Increase pkeep or num_models."
+        )
     return (draws.argsort(axis=0) < count) & allowed
 
 
