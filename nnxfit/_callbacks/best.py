@@ -17,13 +17,19 @@ from nnxfit._loop.state import BestModel, Boundary, Ranking
 
 @dataclass(frozen=True)
 class Best:
-    """Which models `fit` keeps. Of equal scores, the earlier counts as better.
+    """Tells `fit` which models to keep. If two models have the same score, the earlier one wins.
 
-    Args:
-        metric: a name in the history, such as "valid/loss" or "train/loss". A bare "loss" means
-            "test/loss". None means the accuracy of classes, or else the loss.
-        mode: "min" or "max". None takes it from the name, where that is a common one.
+    Attributes:
+        metric: a name in the history, such as "valid/loss" or "train/loss". "loss" alone means "test/loss". None means
+            the accuracy if the labels are classes, and otherwise the loss.
+        mode: "min" or "max". None infers it from a common name, such as "loss" or "accuracy".
         keep: how many of the best models stay on disk.
+
+    >>> from nnxfit import Best, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, data, num_epochs=2, best=Best("loss"), progress=False)
+    >>> run.best.metric, run.best.mode
+    ('test/loss', 'min')
     """
 
     metric: str | None = None
@@ -67,7 +73,7 @@ class KeepBest(Action):
         self._criterion, self._keep, self._evaluator = criterion, keep, evaluator
         criterion.resolve([each.metric for each in on_disk if each.metric], complete=False)
         entries = [_Ranked(each.value, each.step, each.epoch) for each in on_disk]
-        # Models on disk from beyond the point that a run resumed at. They stay until they are beaten, since a
+        # Models that were saved after the step that this run resumed from. They stay until they are beaten, since a
         # run that does not repeat exactly may never be as good again.
         self._ahead = [entry for entry in entries if entry.step > point.done.steps and not point.ended]
         self._ranked = self._top([entry for entry in entries if entry not in self._ahead])
@@ -103,7 +109,7 @@ class KeepBest(Action):
         return BestModel(metric, entry.value, entry.step, entry.epoch, None, self._criterion.mode)
 
     def _top(self, entries: list[_Ranked]) -> list[_Ranked]:
-        """The best ones, and one at most for each step."""
+        """The best entries, with at most one for each step."""
 
         def order(entry: _Ranked) -> tuple[float, int]:
             return (math.inf, -entry.step) if entry.value is None else (-self._criterion.merit(entry.value), entry.step)

@@ -22,9 +22,15 @@ class Progress(NamedTuple):
 class Period:
     """A length of training, in exactly one unit.
 
-    What is due every period happens at the first step that reaches each multiple of it. Seconds count
-    the time in `fit`, over all resumes.
+    An action that is due every period runs at the first step that reaches each multiple of the period.
 
+    Attributes:
+        steps: a number of train steps.
+        epochs: a number of passes over the training set.
+        samples: a number of training examples.
+        seconds: time spent in `fit`, added up over all resumes.
+
+    >>> from nnxfit import Period
     >>> Period(samples=1e6)
     Period(samples=1000000)
     """
@@ -74,7 +80,7 @@ def crossed(period: Period, before: Progress, done: Progress) -> bool:
 
 
 def steps_to_next(period: Period, done: Progress, batch_size: int) -> float:
-    """How many batches of this size reach the next multiple. Epochs and seconds end calls in other ways."""
+    """The batches of this size until the period's next multiple. It is infinite for epochs and seconds."""
     if period.steps:
         return period.steps - done.steps % period.steps
     if period.samples:

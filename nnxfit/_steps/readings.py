@@ -21,10 +21,21 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mean:
-    """A loss or metric with its own weight. Over many batches it is the sum of `total` over the sum of `count`.
+    """A loss or metric with its own weight. Over many batches, it is the sum of `total` divided by the sum of `count`.
 
-    For a loss over the real tokens of padded sequences: `Mean((losses * mask).sum(), mask.sum())`.
-    Arrays are summed, so where both are arrays they should have one shape. If they do not, there is a warning.
+    For a loss over the real tokens of padded sequences, write `Mean((losses * mask).sum(), mask.sum())`.
+
+    Attributes:
+        total: the sum of the values in this batch. An array is summed.
+        count: the number of those values, or their total weight. An array is summed. If both are arrays and their
+            shapes differ, there is a warning.
+
+    >>> from nnxfit import Mean, evaluate
+    >>> def eval_step(model, batch):
+    ...     return {"length": Mean(batch["length"] * batch["mask"], batch["mask"])}
+    >>> data = {"length": np.array([2.0, 4.0, 9.0]), "mask": np.array([1, 1, 0])}
+    >>> evaluate(nnx.Sequential(), data, eval_step)
+    {'length': 3.0}
     """
 
     total: Leaf
@@ -84,7 +95,7 @@ def tracing_a_step() -> Iterator[None]:
 def standing_for(scalar: jax.Array, exact: Mean | Sum) -> jax.Array:
     """Returns `scalar`. If a step reports this very array, `exact` is added up in its place.
 
-    So a function can give its callers a plain number, and still be exact where batches hold unlike amounts of padding.
+    So a function can return a plain number, and its metric is still exact when batches differ in their padding.
     """
     _exact.get({})[id(scalar)] = (scalar, exact)
     return scalar
@@ -153,7 +164,7 @@ def _check_mean(name: str, value: PyTree) -> None:
 
 
 def watched_for_nan(readings: dict[str, Reading]) -> list[Leaf]:
-    """What ends a run if it is not finite: the loss, or else whatever is named like one, or else every mean."""
+    """The values that end a run if not finite: the loss, or else metrics named like a loss, or else all means."""
     means = {name: r.values[0] for name, r in readings.items() if isinstance(r, Sum) and r.finish is divide}
     losses = [total for name, total in means.items() if name.rpartition("/")[2] in ("loss", "total_loss")]
     return losses or [total for name, total in means.items() if "loss" in name.lower()] or list(means.values())

@@ -27,7 +27,7 @@ def load(
     data_dir: PathLike | None = None,
     download: bool = True,
 ) -> Data:
-    """A TFDS data set, downloaded and prepared on first use. Needs the extra `tfds`.
+    """Loads a TFDS data set, and downloads and prepares it on first use. Needs the extra `tfds`.
 
     Args:
         name: the set's name in TFDS, such as "mnist".
@@ -37,8 +37,22 @@ def load(
         download: whether to fetch and prepare a set that is not there yet.
 
     Returns:
-        One data set for each split. A split of up to 1 GiB whose examples have one shape is a dict of its
-        numeric fields' arrays; any other is a source of examples, to be passed with `batch_size=`.
+        One data set for each split. A split of up to 1 GiB whose examples all have the same shape is a dict of arrays,
+        one for each numeric field. Any other split is a source of examples: pass it to `fit` with `batch_size=`.
+
+    >>> import tensorflow_datasets as tfds
+    >>> from nnxfit.data import load
+    >>> class Squares(tfds.core.GeneratorBasedBuilder):  # a local set, which needs no download
+    ...     VERSION = tfds.core.Version("1.0.0")
+    ...     def _info(self):
+    ...         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict({"y": np.int64}))
+    ...     def _split_generators(self, manager):
+    ...         return {"train": self._generate_examples()}
+    ...     def _generate_examples(self):
+    ...         return ((x, {"y": x * x}) for x in (1, 2))
+    >>> sorted(load("squares", "train", data_dir="sets")["y"].tolist())
+    Downloading and preparing dataset ...
+    [1, 4]
     """
     try:
         import tensorflow_datasets as tfds
