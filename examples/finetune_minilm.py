@@ -1,4 +1,4 @@
-"""Fine-tunes MiniLM to tell the subject of a quotation. The texts have unlike lengths, and are padded and masked."""
+"""Fine-tunes MiniLM to tell the subject of a quotation. The texts have different lengths, and are padded and masked."""
 
 import argparse
 from pathlib import Path

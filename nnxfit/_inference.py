@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._base.types import Data, PyTree
+from nnxfit._base.types import Data, Metric, PyTree
 from nnxfit._engine.axes import BatchAxis
 from nnxfit._engine.fast_runner import FastRunner, why_not_fast
 from nnxfit._engine.layout import Layout
@@ -32,7 +32,7 @@ def evaluate(
     loss_fn: Callable[..., PyTree] | None = None,
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
-) -> dict[str, float]:
+) -> dict[str, Metric]:
     """Computes metrics over a whole data set, with the model in eval mode. The model is not changed.
 
     Args:

@@ -395,9 +395,11 @@ def _of_each_class(logits: jax.Array, labels: jax.Array, score: Callable[..., np
     form, zeros = classes.require_form(logits, labels), jnp.zeros(classes.count_classes(logits.shape), jnp.int32)
     predicted, true, counted = (unsplit(x).ravel() for x in classes.compare(logits, labels, form))
     counts = [zeros.at[true].add(counted & (predicted == true)), *(zeros.at[x].add(counted) for x in (true, predicted))]
+    left_out = classes.left_out() if classes.known_form(logits, labels) in ("index", "one-hot") else ()
 
     def finish(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        scores, occurs = np.nan_to_num(score(hits, true, predicted)), true + predicted > 0
+        scores = np.nan_to_num(score(hits, true, predicted))
+        occurs = (true + predicted > 0) & ~np.isin(np.arange(len(true)), left_out)
         return np.where(occurs, scores, np.nan) if per_class else scores[occurs].sum() / occurs.sum()
 
     def of_tags(matrices: np.ndarray) -> np.ndarray:

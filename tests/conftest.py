@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import jax
 import pytest
@@ -9,6 +10,8 @@ os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+sys.modules["gcsfs"] = None  # so that a gs:// path is refused before any client asks Google for credentials
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -20,8 +23,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once(tmp_path_factory):
-    """Child processes share the cache too."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    """All of pytest's workers share the cache, and so do their child processes."""
+    own = tmp_path_factory.getbasetemp()
+    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
     for option, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}.items():
         jax.config.update(option, value)
         os.environ[option.upper()] = str(value)

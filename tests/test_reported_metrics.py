@@ -178,11 +178,14 @@ def test_mixup_blends_inputs_and_labels_alike_and_trains():
     mixed, soft = map(np.asarray, jax.jit(lambda key: mixup(key, images, labels, 4, alpha=1))(jax.random.key(0)))
     kept = soft[:, 0] != -100
     assert (~kept).sum() == 2 and not kept[-1]
-    np.testing.assert_allclose(mixed.reshape(-1, 4)[kept], 255 * soft[kept], atol=1e-3)
+    np.testing.assert_allclose(mixed.reshape(-1, 4)[kept], 255 * soft[kept], atol=0.501)
+    assert mixed.dtype == np.uint8
     own = soft[np.arange(200), labels % 4][kept & (soft.max(1) < 0.9999)]
     assert scipy.stats.kstest(own, "uniform").pvalue > 0.01  # Beta(1, 1)
     with pytest.raises(ValueError, match="needs classes="):
         mixup(jax.random.key(0), images, jnp.asarray(labels))
+    with pytest.raises(ValueError, match="as floats"):
+        mixup(jax.random.key(0), images, np.eye(4, dtype=int)[labels % 4], 4)
 
     def objective(model, batch, clock):
         inputs, labels = mixup(clock.key, *batch, classes=3)
@@ -196,3 +199,19 @@ def test_mixup_blends_inputs_and_labels_alike_and_trains():
         eval_step=eval_step, best=Best("auroc"),
     )  # fmt: skip
     assert run.best.mode == "max" and run.best.value > 0.85
+
+
+def test_an_ignored_class_is_left_out_of_the_mean_over_classes():
+    def own_loss(logits, labels):
+        return metrics.cross_entropy(ignore=0)(logits, labels), {"iou": metrics.iou(logits, labels)}
+
+    logits, labels = classified((60,))
+    kept = labels != 0
+    expected = sk.jaccard_score(labels[kept], logits.argmax(-1)[kept], labels=[1, 2, 3, 4], average="macro")
+    assert evaluate(IDENTITY, (logits, labels), loss_fn=own_loss)["iou"] == pytest.approx(expected)
+
+
+def test_a_soft_binary_label_counts_as_the_nearer_class():
+    logits, labels = classified((60,), 2)
+    scores = logits[:, 1] - logits[:, 0]
+    assert auroc_of(scores, 0.05 + 0.9 * labels) == pytest.approx(sk.roc_auc_score(labels, scores))

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from upath import UPath
 
 
-def read(path: Path) -> bytes:
+def read(path: Path, most: int | None = None) -> bytes:
     """Reads the object in one request, so that it is read whole even while it is being replaced."""
-    return _upath(path).fs.cat_file(_upath(path).path)
+    return _upath(path).fs.cat_file(_upath(path).path, end=most)
 
 
 def write(path: Path, content: bytes) -> None:

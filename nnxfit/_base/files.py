@@ -3,10 +3,12 @@
 A `Path` that comes from `as_path` may be a `UPath` in a bucket, which has the same methods.
 """
 
+import hashlib
 import json
 import math
 import os
 import re
+import shutil
 import stat
 import tempfile
 import uuid
@@ -124,7 +126,18 @@ def delete(path: Path) -> None:
 
 def draft_beside(path: Path) -> Path:
     """A new hidden path beside `path`, for unfinished work that may be deleted if its writer dies."""
-    return path.with_name(f".{uuid.uuid4().hex}.partial")
+    return path.with_name(f"{_start_of_drafts(path)}{uuid.uuid4().hex[-16:]}.partial")
+
+
+def delete_drafts(path: Path) -> None:
+    """Deletes what killed writers of this path have left beside it."""
+    for draft in () if in_bucket(path) else path.resolve().parent.glob(f"{_start_of_drafts(path.resolve())}*"):
+        if DRAFT_NAME.fullmatch(draft.name):
+            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
+
+
+def _start_of_drafts(path: Path) -> str:
+    return "." + hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
 
 
 def sync(path: Path) -> None:
@@ -195,9 +208,13 @@ def _within(limit: int, text: str, name: str) -> str:
     return text
 
 
-def _read(path: Path, limit: int) -> bytes:
+def require_within(path: Path, limit: int) -> None:
     if (size := path.stat().st_size) > limit:
         raise DamagedError(f"{path} has {size:,} bytes, past the limit of {limit:,}.")
+
+
+def _read(path: Path, limit: int) -> bytes:
+    require_within(path, limit)
     return buckets.read(path) if in_bucket(path) else path.read_bytes()
 
 

@@ -90,6 +90,7 @@ def remove(folder: Path) -> None:
 def tidy(run_folder: Path) -> None:
     for name in filter(is_of_a_run, files.names_in(run_folder)):
         recover(run_folder / name)
+    _delete_unused(run_folder, set(buckets.sizes_under(run_folder / FROZEN)))
 
 
 def _delete_unused(run_folder: Path, digests: set[str]) -> None:

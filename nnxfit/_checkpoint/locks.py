@@ -111,5 +111,5 @@ class _Lease:
 
 def _content(path: Path) -> bytes | None:
     with suppress(FileNotFoundError):
-        return buckets.read(path)
+        return buckets.read(path, most=256)
     return None

@@ -51,6 +51,7 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
     picked = partial.pick(state, only)
     arrays = {state.paths[i]: _as_array(state.arrays[i]) for i in picked}
     about = {"kind": "model", "step": 0, **partial.about(state, picked)}
+    partial.warn_of_new_head(model, state, picked)
     cluster.on_leader(lambda: _make_way(folder))
     if single_file.is_named(folder):
         whole = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
@@ -61,6 +62,7 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
 
 def _make_way(path: Path) -> None:
     files.require_writable(path.parent, advice := "Pass a path in a writable folder.")
+    files.delete_drafts(path)
     if single_file.is_named(path):
         return
     writer.recover(path)
@@ -198,18 +200,18 @@ def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
     return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def differences(there: Types, here: Types, exact: set[graph.KeyPath]) -> list[str]:
-    """How the saved arrays differ from the model's. Those not in `exact` may be saved in a wider dtype."""
+def differences(saved: Types, ours: Types, exact: set[graph.KeyPath]) -> list[str]:
+    """How saved arrays differ from ours. Those not in `exact` may have been widened by training."""
     found = []
-    for path in here | there:
-        if path not in here or path not in there:
-            found.append(f"{name_of(path)} is only {'here' if path in here else 'there'}")
+    for path in ours | saved:
+        if path not in ours or path not in saved:
+            found.append(f"{name_of(path)} is only in the {'model' if path in ours else 'checkpoint'}")
             continue
-        (saved_shape, saved), (shape, dtype) = there[path], here[path]
+        (saved_shape, saved_dtype), (shape, dtype) = saved[path], ours[path]
         if saved_shape != shape:
-            found.append(f"{name_of(path)} is {saved_shape} there and {shape} here")
-        elif saved != dtype and (path in exact or jax.numpy.promote_types(saved, dtype) != saved):
-            found.append(f"{name_of(path)} is {saved} there and {dtype} here")
+            found.append(f"{name_of(path)} is {saved_shape} in the checkpoint and {shape} in the model")
+        elif saved_dtype != dtype and (path in exact or jax.numpy.promote_types(saved_dtype, dtype) != saved_dtype):
+            found.append(f"{name_of(path)} is {saved_dtype} in the checkpoint and {dtype} in the model")
     return found
 
 
@@ -254,9 +256,9 @@ def _item(step: Path, paths: set[graph.KeyPath]) -> storage.Reader:
 def _sharding_of(array: Leaf) -> Sharding | None:
     sharding = getattr(array, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        return None
+        return sharding if getattr(array, "committed", False) else None
     mesh = sharding.mesh if isinstance(sharding.mesh, Mesh) else devices.ambient_mesh()
-    return None if mesh is None else NamedSharding(mesh, sharding.spec)
+    return None if mesh is None else NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
 
 
 def _as_array(value: Leaf | complex) -> Leaf:

@@ -35,6 +35,20 @@ def about(state: Graph, picked: list[int]) -> dict[str, Json]:
     return {"left_out": left_out} if rest else {}
 
 
+def warn_of_new_head(model: nnx.Module, state: Graph, picked: list[int]) -> None:
+    """An adapter is loaded onto a new base, and a head that `pretrained` made at random is not part of that."""
+    if set(picked).isdisjoint(state.select(nnx.LoRAParam)):
+        return
+    saved = {state.paths[i] for i in picked}
+    for path, module in nnx.iter_modules(model):
+        if getattr(module, "is_new_head", False) and (*map(str, path), "kernel") not in saved:
+            warnings.warn(
+                "The adapter is saved without the model's new head, which no pretrained file holds. To save both, "
+                "pass only=nnx.Any(nnx.LoRAParam, nnx.PathContains('head')).",
+                stacklevel=3,
+            )
+
+
 def left_out(about: dict[str, Json]) -> LeftOut:
     try:
         return {tuple(path): None if first is None else float(first) for path, first in about.get("left_out", ())}

@@ -85,15 +85,16 @@ class Ported:
             shape, stored = self._ours[path].shape, self._source.types[origin.stored][0]
             layer, saved_as = self._layers.get(path[:-1]), origin.name.rpartition(".")[2]
             layout = _from_pytorch(layer, path[-1], shape, stored)
+            fits_as_it_is = stored == shape or (len(stored) == 2 and stored[0] == stored[1])
             if layout is None:
                 is_renamed_matrix = saved_as != path[-1] and path[-1] != "embedding" and len(shape) == 2
                 if is_renamed_matrix and stored == shape == shape[::-1] != (1, 1):
                     self.unclear.append(path)
-            elif path[-1] == "bias" or (saved_as.endswith("weight") and stored != shape):
+            elif path[-1] == "bias" or (saved_as.endswith("weight") and not fits_as_it_is):
                 self._set_layout(path, layout)
             elif saved_as.endswith("weight"):
                 square.append((path, layout))
-            elif stored == shape and (saved_as != "kernel" or is_pytorch) and math.prod(shape) > 1:
+            elif fits_as_it_is and (saved_as != "kernel" or is_pytorch) and math.prod(shape) > 1:
                 self.unclear.append(path)
             if path[-1] == "kernel" and saved_as.endswith("weight") and len(stored) == 2:
                 misleading |= stored == shape != shape[::-1]
@@ -126,6 +127,9 @@ class Ported:
         if convert := self._origins[path].convert:
             with np.errstate(all="warn" if cast else "ignore"):
                 array = np.asarray(convert(array))
+        layer = self._layers.get(path[:-1])
+        if isinstance(layer, nnx.LinearGeneral) and path[-1] == "kernel" and array.shape == _matrix_shape(layer):
+            array = array.reshape(self._ours[path].shape)  # as attention splits a matrix into heads
         return array.astype(self._dtype(path, array.dtype), copy=False) if cast else array
 
     def _dtype(self, path: KeyPath, saved: np.dtype) -> np.dtype:
@@ -188,10 +192,14 @@ def _by_prefix(rename: Rename, names: list[str]) -> Callable[[str], Target | lis
     return renamed
 
 
+def _matrix_shape(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
+    return int(np.prod(layer.in_features)), int(np.prod(layer.out_features))
+
+
 def _from_pytorch(layer: nnx.Module | None, name: str, shape: Shape, stored: Shape) -> Convert | None:
     """The change from PyTorch's layout to this layer's, if an array of the stored shape can be in that layout."""
     if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-        inputs, outputs = (int(np.prod(features)) for features in (layer.in_features, layer.out_features))
+        inputs, outputs = _matrix_shape(layer)
         fits = stored == {"kernel": (outputs, inputs), "bias": (outputs,)}.get(name)
         return (lambda array: array.T.reshape(shape)) if fits and math.prod(stored) == math.prod(shape) else None
     if not isinstance(layer, nnx.Conv | nnx.ConvTranspose) or name != "kernel" or len(stored) != len(shape):

@@ -118,6 +118,7 @@ class Reader:
         from etils import epath
 
         check_path(folder)
+        orbax_files.require_small_description(folder)
         self._folder, self._handler = epath.Path(folder), _reader()
         try:
             leaves, self._structure = jax.tree.flatten_with_path(self._handler.metadata(self._folder).tree)

@@ -23,6 +23,11 @@ def holds_a_tree(folder: Path) -> bool:
     return files.is_file(folder / "_METADATA")
 
 
+def require_small_description(folder: Path) -> None:
+    if holds_a_tree(folder):
+        files.require_within(folder / "_METADATA", files.MAX_JSON_BYTES)
+
+
 def mark_complete(folder: Path) -> None:
     """orbax's readers need the first file in a bucket, and warn without the second. Its own would hold a path."""
     (folder / "commit_success.txt").touch()

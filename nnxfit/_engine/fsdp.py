@@ -55,8 +55,12 @@ def fsdp(model: M, mesh: Mesh | None = None, *, min_size: int = 1024, batch_axis
             spec[max(free, key=shape.__getitem__)] = axes
             shardings[i] = shardings[i].update(spec=PartitionSpec(*spec))
 
+    # On Explicit axes, a model must say where each result lies. One that was not written for them gets Auto axes.
+    is_explicit = devices.ambient_mesh() is not None or any(map(devices.mesh_of, graph.arrays))
+    target = layout.users_mesh() if is_explicit else layout.mesh
+
     def place(array: Leaf, sharding: NamedSharding) -> Leaf:
-        sharding = sharding.update(mesh=layout.users_mesh())
+        sharding = sharding.update(mesh=target)
         if isinstance(array, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
         return devices.place([array], [sharding])[0]

@@ -73,7 +73,7 @@ def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: Batc
 
 def _own_rows(result: PyTree, spec: BatchSpec) -> PyTree:
     leaves, structure = jax.tree.flatten(result)
-    # Where the inputs have unlike lengths, as a graph's nodes and edges do, only the model knows the examples.
+    # Where the inputs have different lengths, as a graph's nodes and edges do, only the model knows the examples.
     if not all(spec.batched) and all(leaf.ndim for leaf in leaves):
         return jax.tree.unflatten(structure, devices.to_host(leaves))
     if any(leaf.shape[:1] != (spec.size,) for leaf in leaves):

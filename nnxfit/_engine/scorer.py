@@ -71,7 +71,7 @@ class Scorer:
                 recent[0].high.block_until_ready()
         if not recent or runner.accumulator is None:
             raise ValueError(
-                f"{self.source.name} ran dry: it can be read only once, and is scored more often. Pass a list, "
+                f"{self.source.name} ran out: it can be read only once, and is scored more often. Pass a list, "
                 "or a function that returns a new iterator."
             )
         return runner.accumulator.read(fetch(recent[-1]))

@@ -1,5 +1,6 @@
 """From `fit`'s callbacks to the loop's actions."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,12 @@ def make_actions(
             actions.append(StopEarly(each, criteria.early_stops[each], run, name, saved.get(name)))
         elif isinstance(each, Watch):
             name = key("watch")
+            if isinstance(each.every, int) and each.every > (settings.until.epochs or each.every):
+                warnings.warn(
+                    f"Watch(every={each.every}) counts epochs, and the run has only {settings.until.epochs}, so it "
+                    f"logs nothing. For steps, pass every=Period(steps={each.every}).",
+                    stacklevel=4,
+                )
             actions.append(Watcher(each, engine, name, saved.get(name)))
     return [*actions, keep_best]
 

@@ -1,5 +1,6 @@
 """From `fit`'s arguments to what is trained, on what, and how it is scored."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -82,6 +83,7 @@ def make_plan(
             raise ValueError("The run's length in steps is unknown, so a custom train_step needs an optimizer=.")
         optimizer = default_optimizer(steps)
     if is_transformation(optimizer):
+        _warn_of_adapters(model)
         optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
 
     wrt: nnx.filterlib.Filter = nnx.Param
@@ -105,6 +107,15 @@ def make_plan(
     return Plan(model, optimizer, wrt, layout, planner.describe(Training(source, train_step, wrt), sets, loss_fn))
 
 
+def _warn_of_adapters(model: nnx.Module) -> None:
+    if 0 < count_parameters(model, nnx.LoRAParam) < count_parameters(model, nnx.Param):
+        warnings.warn(
+            "The model has LoRA adapters, and fit trains all of its other parameters too. To train only the adapters, "
+            "pass nnx.Optimizer(model, tx, wrt=nnx.LoRAParam). To train everything, pass one with wrt=nnx.Param.",
+            stacklevel=4,
+        )
+
+
 def _label(evaluation: Evaluate) -> str:
     return "test_ds" if evaluation.name == "test" else f"The data set {evaluation.name!r}"
 
@@ -114,7 +125,7 @@ def _check_length(source: Source, until: Period) -> None:
         raise ValueError("train_ds never ends, so it has no epochs. Pass until=Period(steps=...).")
     if until.epochs and until.epochs > 1 and source.one_shot:
         raise ValueError(
-            f"train_ds is a generator or iterator, which would run dry in epoch 2 of {until.epochs}. Pass a list, "
+            f"train_ds is a generator or iterator, which would run out in epoch 2 of {until.epochs}. Pass a list, "
             "the generator function itself, or until=Period(steps=...) if it is endless."
         )
 

@@ -146,7 +146,7 @@ def _load_newest_sound(points: list[Path], load: Callable[[SavedCheckpoint], Res
         if failures:
             warn(f"{failures[0]} Falling back to the earlier {path.name}.")
         return point
-    raise DamagedError(f"{failures[0]} There is no sound earlier one. To start afresh, pass resume=False.")
+    raise DamagedError(f"{failures[0]} There is no undamaged earlier one. To start afresh, pass resume=False.")
 
 
 def _best_models(folder: Path) -> list[BestModel]:

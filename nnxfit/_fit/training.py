@@ -1,6 +1,7 @@
 """Building the parts of a run, each from those before it, and running it."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
@@ -88,6 +89,8 @@ def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) ->
             loop.run()
     if state.pruned:
         raise state.pruned
+    if status == "pruned" and "optuna" in sys.modules:  # or a trial that is tried again would count as complete
+        raise sys.modules["optuna"].TrialPruned(f"The run was pruned at step {run.step:,}.")
     return run
 
 
@@ -107,7 +110,7 @@ def _restoring_best(plan: Plan, state: RunState, keep_best: KeepBest) -> Iterato
         if state.best and not cluster.several():  # the other processes may be gone
             with suppress(Exception):
                 restore()
-                error.add_note(f"The model now holds its best weights, from step {state.best.step:,}.")
+                error.add_note(f"restore_best then gave the model its weights from step {state.best.step:,}.")
         raise
     restore()
 
@@ -136,7 +139,7 @@ def _evaluator(
     for each, (source, step, check) in zip(settings.evaluations, plan.job.scoring, strict=True):
         if source.one_shot and each.max_batches is None and each.every != settings.until:
             raise ValueError(
-                f"{source.name} is a generator or iterator, which would run dry after one evaluation. Pass the "
+                f"{source.name} is a generator or iterator, which would run out after one evaluation. Pass the "
                 "generator function itself, or a list."
             )
         runner = (Runner if settings.why_plain else FastRunner)(step, check, plan.layout, watch)

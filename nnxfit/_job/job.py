@@ -112,7 +112,7 @@ class Planner:
         )
 
         for use in trained + uses:
-            if use.source not in described and use.source not in classifiers:
+            if use.source not in described and classifiers.get(use.source) is None:
                 warn_of_own_step(use, f"nnxfit does not shift them for {'a train' if use.trains else 'an eval'}_step")
 
         def task_of(source: Source) -> Task | None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnxfit._base import cluster, devices
+from nnxfit._base.graph import by_path
 from nnxfit._base.types import PyTree
 from nnxfit._job.tasks import Use, at_hand
 from nnxfit._job.tracer import Tracer
@@ -104,6 +105,8 @@ def find_shift(
     named = [name for name, place in reader.fields.inputs.items() if TOKENS in (name, *place[-1:])]
     argument = next(iter([name for name in named if name in source.first.inputs] or source.first.inputs), "")
     if task is None or task.form != "index" or not _are_tokens(source.first.inputs.get(argument), source.first.labels):
+        if named or any(path[-1] == TOKENS for path in by_path(source.first.inputs)):
+            _warn_if_copies(use, partial(_tokens_of_call, argument), f"nnxfit cannot shift them here. {_BY_HAND}")
         return steps, None
     copies = Copies(argument, task.left_out)
     same, others, copied_rows = copies.survey(at_hand(use))
@@ -133,14 +136,26 @@ def warn_of_own_step(use: Use, step: str, left_out: tuple[int, ...] = ()) -> Non
     """For code of the user's that gets the labels as they are. `step` says what is known of it."""
     first = use.source.first
     keys = keys_named(first, LABEL_NAMES) if isinstance(first, Mapping) else []
-    if len(keys) != 1 or not _are_tokens(first.get(TOKENS), first[keys[0]]):
-        return
-    same, others, _ = Copies(TOKENS, left_out).survey(Batch(batch, batch[keys[0]]) for batch in at_hand(use))
-    if same and not others:
-        use.source.reader.warn_once(
-            f"The labels of {use.source.name} equal {TOKENS}, and {step}. Unshifted, they score the model on copying "
-            "its input. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
-        )
+    if len(keys) == 1:
+        advice = f"{step}. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
+        _warn_if_copies(use, lambda batch: Batch(batch, batch[keys[0]]), advice, left_out)
+
+
+def _tokens_of_call(argument: str, batch: Batch) -> Batch:
+    """The tokens and their mask, from any depth of the model's arguments."""
+    leaves = {path[-1]: leaf for path, leaf in by_path(batch.inputs).items()}
+    return batch._replace(inputs={TOKENS: leaves.get(argument)} | leaves)
+
+
+def _warn_if_copies(use: Use, read: Callable[[PyTree], Batch], advice: str, left_out: tuple[int, ...] = ()) -> None:
+    first = read(use.source.first)
+    if _are_tokens(first.inputs.get(TOKENS), first.labels):
+        same, others, _ = Copies(TOKENS, left_out).survey(map(read, at_hand(use)))
+        if same and not others:
+            use.source.reader.warn_once(
+                f"The labels of {use.source.name} equal {TOKENS}, and {advice} Unshifted labels score the model on "
+                "copying its input."
+            )
 
 
 def _are_tokens(inputs: PyTree, labels: PyTree) -> bool:

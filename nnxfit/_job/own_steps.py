@@ -111,7 +111,7 @@ def name_of_bare_value(tracer: Tracer, eval_step: EvalStep, source: Source, *, w
         )
         return "loss"
     source.reader.warn_once(
-        "eval_step returns a bare number that is no accuracy. It is still named 'accuracy', and higher is "
+        "eval_step returns a bare number that is not an accuracy. It is still named 'accuracy', and higher is "
         "better. If it is a loss, return {'loss': value}. If not, return a dict with its name."
     )
     return "accuracy"

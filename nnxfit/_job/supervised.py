@@ -58,7 +58,7 @@ class Described:
 
     def facts(self) -> dict[str, str]:
         fields, tasks, loss_fn = self.reader.fields, self.steps.tasks, self.steps.loss_fn
-        parts = [describe_task(task, name) for name, task in tasks.items()] or ["targets that are no classes"]
+        parts = [describe_task(task, name) for name, task in tasks.items()] or ["targets that are not classes"]
         shifted = ", shifted by one to predict the next token" if isinstance(self.steps, Shifted) else ""
         parts.append(f"labels in {source_of(fields.labels or ())}{shifted}")
         parts.append(f"loss: {loss_fn.name if loss_fn else 'cross-entropy'}")

@@ -53,7 +53,7 @@ def by_form(uses: Sequence[Use]) -> list[list[Use]]:
 
 @dataclass(frozen=True)
 class OwnLoss:
-    """What the user's loss makes of one array of labels. `task` is None where they are no classes."""
+    """What the user's loss makes of one array of labels. `task` is None where they are not classes."""
 
     task: Task | None = None
     probe: LossProbe | None = None  # where labels may be left out
@@ -71,7 +71,7 @@ class OwnLoss:
             is_stray = not drops_padding if label == PADDING else self.task is not None
             if is_stray and not self.probe.leaves_out(label):
                 reader.warn_once(
-                    f"The label {label:g} is no class, so class metrics leave it out, but the loss counts it. Leave "
+                    f"The label {label:g} is not a class, so class metrics leave it out, but the loss counts it. Leave "
                     "it out of the loss too, by returning Mean(losses * counted, counted)."
                 )
 

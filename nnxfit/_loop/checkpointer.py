@@ -27,9 +27,7 @@ class Diverged(FloatingPointError):
     def __init__(
         self, how: str, advice: str = "Lower the learning rate, clip gradients, or look for NaN in the data."
     ) -> None:
-        super().__init__(
-            f"{how} {advice} Checkpoints from before it are kept, and resume=True goes on from the last resume point."
-        )
+        super().__init__(f"{how}{advice}" if how.endswith("\n") else f"{how} {advice}")
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return FloatingPointError, self.args

@@ -100,7 +100,8 @@ def _cause(
     origin = _origin(seen.calls, of_finite_inputs=bool(data))
     if origin and seen.loss_is_finite and origin.outputs.level != NAN:
         origin = None  # as for logits that are masked with -inf
-    if data and not origin and (bad_gradients or not seen.loss_is_finite):
+    path, weight = max(((p, x) for p, x in largest.items() if x < np.inf), key=lambda each: each[1], default=((), 0))
+    if data and not origin and weight <= _HUGE_WEIGHT and (bad_gradients or not seen.loss_is_finite):
         advice = "Remove or repair those examples, or skip such batches with optax.apply_if_finite."
         return f"The data is at fault: the batch has {data}.", bad_rows, advice
 
@@ -117,7 +118,7 @@ def _cause(
         if any(call.outputs.level for call in _outermost(seen.calls)):
             found = "the batch is finite, and the step's own code gives the model values that are not"
             part = "The code around the model"
-        advice = "Look there for a log, a root or a division at zero, an overflow, or a label that is no class."
+        advice = "Look there for a log, a root or a division at zero, an overflow, or a label that is not a class."
     elif bad_gradients:
         # NaN flows backward, so the parameter that is used last is nearest to its source.
         ends = {call.path: call.end for call in seen.calls}
@@ -134,14 +135,12 @@ def _cause(
     else:
         return "The step was finite when it was run again, so the cause is unknown.", rows, _LOWER_THE_RATE
 
-    path, weight = max(((p, x) for p, x in largest.items() if x < np.inf), key=lambda each: each[1], default=((), 0))
     if weight > _HUGE_WEIGHT:
         overflow = f"{part.lower()} overflows" + (f" in {_module(origin)}" if origin else "")
-        return (
-            f"The weights have exploded: {name_of(path)} has reached {weight:.1e}, and {overflow}.",
-            [],
-            _LOWER_THE_RATE,
-        )
+        cause = f"The weights have exploded: {name_of(path)} has reached {weight:.1e}, and {overflow}."
+        if data:  # which the loss may mask, as with missing targets
+            return f"{cause} The batch also has {data}, which may be the cause instead.", bad_rows, _LOWER_THE_RATE
+        return cause, [], _LOWER_THE_RATE
     if (value := max(map(_largest, _floats(batch).values()), default=0)) > _HUGE_INPUT and not data:
         advice = f"The batch holds a value as large as {value:.1e}, so check the scale of the data."
     return f"{part} is at fault: {found}.", rows, advice
@@ -153,7 +152,7 @@ def _bad_data(batch: PyTree, size: int) -> tuple[str, list[int]]:
         if (is_bad := ~np.isfinite(values)).any():
             found.append(f"{'NaN' if np.isnan(values).any() else 'infinity'} in {name}")
             rows |= is_bad.reshape(size, -1).any(1) if values.shape[:1] == (size,) else False
-    return " and ".join(found), np.flatnonzero(rows).tolist()
+    return some(found, separator=" and "), np.flatnonzero(rows).tolist()
 
 
 def _floats(batch: PyTree) -> dict[str, np.ndarray]:

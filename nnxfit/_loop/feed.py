@@ -35,7 +35,7 @@ class Feed:
                     self._block, self.arrays, self.slot = block, self._engine.runner.put(block), 0
                 elif self.cursor.batches == 0:
                     raise ValueError(
-                        f"{self.source.name} ran dry in epoch {self.cursor.epoch}: it can be read only once. Pass a "
+                        f"{self.source.name} ran out in epoch {self.cursor.epoch}: it can be read only once. Pass a "
                         "list, or a function that returns a new iterator, such as the generator function itself."
                     )
                 if self._engine.is_idle():

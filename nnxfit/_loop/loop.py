@@ -218,6 +218,8 @@ class Loop:
         finally:
             if signalled:
                 cluster.gather(None)  # no process leaves, and so takes the job down, before the point is on disk
+        if diverged and self._checkpointer.store.has_resume_point():
+            error.add_note("The checkpoints from before it are kept, and resume=True goes on from the last of them.")
         if not signalled:
             raise error
 

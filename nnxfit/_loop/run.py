@@ -1,5 +1,6 @@
 """A run, as callbacks and the caller of `fit` see it."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -168,6 +169,11 @@ def _as_logged(name: str, value: Loggable) -> float | Media:
         raise ValueError(
             f"{name!r} must be a number, a string, an array of one axis for a histogram, or an image shaped (H, W), "
             f"(H, W, C) or (N, H, W, C) with 1, 3 or 4 channels, got {checks.brief(value)} of shape {array.shape}."
+        )
+    if is_image and array.size > 1 and array.dtype != np.uint8 and (np.abs(array - 0.5) > 1).any():
+        warnings.warn(
+            f"The image {name!r} has values far outside [0, 1], which are clipped. Scale it, or pass uint8.",
+            stacklevel=3,
         )
     return float(array.item()) if array.size == 1 else array if is_image else histogram_of(array)
 

@@ -92,10 +92,10 @@ class Runs:
         if unknown := [name for name in names if name not in readable]:
             raise ValueError(f"No run is named {text.some(unknown)}. There are {text.some(readable)}.")
         rows, histories = [readable[name] for name in names or readable], {}
-        varying = _varying(rows)[:2]
+        varying = {key.removeprefix(HPARAM): _cells(rows, key) for key in _varying(rows)[:2]}
         for row in rows:
             folder = files.as_path("path", row["path"])
-            settings = [f"{key.removeprefix(HPARAM)}={_cell(row[key])}" for key in varying if key in row]
+            settings = [f"{name}={cells[row['path']]}" for name, cells in varying.items() if row["path"] in cells]
             try:
                 histories["  ".join([row["name"], *settings])] = runs.find_history(folder, runs.Record.read(folder))
             except DamagedError as error:
@@ -110,12 +110,13 @@ def as_table(rows: list[Row], also: Iterable[str] = ()) -> str:
     varying, metrics = _varying(rows), {row["metric"] for row in rows} - {None}
     shown = list(dict.fromkeys([*also, *varying[:_MAX_HPARAMS_SHOWN]]))
     scores = ["metric", "best"] if len(metrics) > 1 else list(metrics)
+    columns = [_cells(rows, key) for key in shown]
     lines = [
         [
             row["name"], row["status"],
             *[row["metric"] or "", _shown(text.number, row["best"])][2 - len(scores) :],
             _shown("{:,}".format, row["steps"]), _shown(text.duration, row["seconds"]), size(row["bytes"]),
-            *(_cell(row[key]) if key in row else "" for key in shown),
+            *(cells.get(row["path"], "") for cells in columns),
         ]
         for row in rows
     ]  # fmt: skip
@@ -153,6 +154,13 @@ def _shown(form: Callable[[float], str], value: float | None) -> str:
     return "" if value is None else form(value)
 
 
-def _cell(value: Json) -> str:
-    cell = f"{value:.4g}" if isinstance(value, float) else str(value)
-    return cell if len(cell) <= _MAX_CELL else cell[: _MAX_CELL - 3] + "..."
+def _cells(rows: list[Row], key: str) -> dict[str, str]:
+    """An hparam's text, by the path of each run that has it. It is shortened unless that would hide a difference."""
+
+    def short(value: Json) -> str:
+        cell = f"{value:.4g}" if isinstance(value, float) else str(value)
+        return cell if len(cell) <= _MAX_CELL else f"{cell[: _MAX_CELL // 2 - 3]}...{cell[-_MAX_CELL // 2 :]}"
+
+    values = {row["path"]: row[key] for row in rows if key in row}
+    form = short if len(set(map(short, values.values()))) >= len(set(values.values())) else str
+    return {path: form(value) for path, value in values.items()}

@@ -86,11 +86,9 @@ class MLflowRun:
         if not self._id:
             experiment = self._experiment()
             found = client.search_runs([experiment], f"tags.`nnxfit.id` = '{info.id}'", max_results=1)
-            run = (
-                found[0]
-                if found
-                else client.create_run(experiment, None, self._tags(), self._settings.name or info.name)
-            )
+            tags = self._tags()
+            name = self._settings.name or tags.get("mlflow.runName") or info.name
+            run = found[0] if found else client.create_run(experiment, None, tags | {"mlflow.runName": name}, name)
             self._id = run.info.run_id
         data = client.get_run(self._id).data
         self._last_steps = {metric.key: metric.step for metric in data.to_proto().metrics}

@@ -69,7 +69,9 @@ class Names:
             for number in itertools.count(2):
                 if free not in self._taken:
                     break
-                free = self._accepted(f"{base}_{number}", self._taken) if len(base) < 150 else f"{base}_{number}"
+                free = f"{base}_{number}"
+                if len(base.encode()) < 150:  # or the tracker's rule would cut the number off again
+                    free = self._accepted(free, self._taken)
             self._taken.add(free)
             self._given[name] = free
         return {self._given[name]: value for name, value in values.items()}

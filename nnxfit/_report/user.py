@@ -132,7 +132,8 @@ class Replay:
 
     def log(self, row: Row) -> None:
         earlier = self._earlier.get(row["step"], {})
-        if any(json.dumps(value) != json.dumps(row.get(name, value)) for name, value in earlier.items()):
+        is_passed = not earlier and row["step"] < max(self._earlier, default=0)  # as when eval_freq has changed
+        if is_passed or any(json.dumps(value) != json.dumps(row.get(name, value)) for name, value in earlier.items()):
             warnings.warn(
                 f"Steps {row['step']:,} to {max(self._earlier):,} were logged before the run went back to its resume "
                 "point, with other values. Loggers get each step once, so they keep the earlier values. run.history "

@@ -47,6 +47,11 @@ def applying(task: Task | None) -> AbstractContextManager[object]:
     return _known((task.left_out, task.form == "tags") if task else ((), False))
 
 
+def left_out() -> tuple[int, ...]:
+    """The classes that the job's loss leaves out."""
+    return _known.value[0]
+
+
 def label_form(logits: Shape, labels: Shape) -> Form | None:
     """How labels of this shape go with logits of that shape, if they do."""
     if len(logits) == 1 or logits[-1:] == (1,):
@@ -119,15 +124,15 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, form: Form) -> tuple[jax
 def compare(logits: jax.Array, labels: jax.Array, form: Form) -> Compared:
     """A label counts if it is a class, and the job's loss does not leave it out."""
     if form in ("binary", "tags"):
-        true = labels.reshape(logits.shape).astype(jnp.int32)
-        return Compared((logits > 0).astype(jnp.int32), true, (true == 0) | (true == 1))
+        true = widen(labels).reshape(logits.shape)  # a soft label counts as the nearer class
+        return Compared((logits > 0).astype(jnp.int32), (true > 0.5).astype(jnp.int32), (true >= 0) & (true <= 1))
     if form == "one-hot":
         true, counted = labels.argmax(-1), labels.max(-1) > 0
     else:
         true = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
         counted = (true >= 0) & (true < logits.shape[-1])
-    if left_out := _known.value[0]:
-        counted &= ~jnp.isin(true, jnp.asarray(left_out))
+    if left_out():
+        counted &= ~jnp.isin(true, jnp.asarray(left_out()))
     return Compared(logits.argmax(-1).astype(jnp.int32), true.astype(jnp.int32), counted)
 
 

@@ -26,7 +26,7 @@ class Supervised:
 
     Attributes:
         loss_fn: None means cross-entropy.
-        tasks: by the name of the output, which is "" for a single one. Labels that are no classes have none.
+        tasks: by the name of the output, which is "" for a single one. Labels that are not classes have none.
         padding: how labels of -100 are kept out of a `loss_fn` that would count them. "weight" gives them the
             weight 0. "mask" drops their losses, and needs a loss for each label.
         takes_weights: False for a `loss_fn` that they cannot be applied to.

@@ -64,7 +64,8 @@ def mixup(
 
     Args:
         key: a random key, such as `clock.key`.
-        inputs: a row for each example. Integers, such as pixels, come out as floats on the same scale.
+        inputs: a row for each example. uint8 pixels stay uint8, so that a model scales them as it does when it is
+            scored. Other integers become floats.
         labels: class numbers, one-hot rows, multi-label tags or regression targets. All but class numbers must be
             floats.
         classes: the number of classes. It is needed if the labels are class numbers.
@@ -78,13 +79,13 @@ def mixup(
     >>> def blend(key):
     ...     return mixup(key, np.ones((4, 8, 8), np.uint8), np.array([0, 2, 1, 0]), classes=3)
     >>> [(array.shape, array.dtype.name) for array in jax.eval_shape(blend, jax.random.key(0))]
-    [((4, 8, 8), 'float32'), ((4, 3), 'float32')]
+    [((4, 8, 8), 'uint8'), ((4, 3), 'float32')]
     """
     alpha, inputs, labels = checks.positive("alpha", alpha), jnp.asarray(inputs), jnp.asarray(labels)
     if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:
         raise ValueError(f"mixup needs a label for each input, got the shapes {inputs.shape} and {labels.shape}.")
     are_floats = jnp.issubdtype(labels.dtype, jnp.inexact)
-    if classes is None and not are_floats:
+    if not are_floats and (classes is None or labels.shape[1:] == (classes,)):
         raise ValueError("To blend class numbers, mixup needs classes=. Give one-hot rows, tags or targets as floats.")
     if classes is not None and are_floats and labels.ndim > 1 and labels.shape[-1] == classes:
         classes = None
@@ -106,7 +107,8 @@ def mixup(
         numbers = labels[:, 0] if labels.shape[1:] == (1,) else labels
         labels = numbers[..., None] == jnp.arange(checks.whole("classes", classes, 2))
         left_out = ~labels.any(-1, keepdims=True)
-    return blend(inputs), jnp.where(left_out | partner(left_out), -100, blend(labels))
+    blended = blend(inputs).round().astype(jnp.uint8) if inputs.dtype == jnp.uint8 else blend(inputs)
+    return blended, jnp.where(left_out | partner(left_out), -100, blend(labels))
 
 
 def _check_images(images: jax.Array) -> None:

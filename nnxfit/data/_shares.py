@@ -80,15 +80,15 @@ def examples_differ(examples: Batcher, reader: Reader, name: str) -> bool:
         fields = [_digest([a]) if _digest([a]) == _digest([b]) else None for a, b in zip(one, again, strict=True)]
         steady = [field for field, digest in zip(one, fields, strict=True) if digest is not None]
         seen = [_digest(field[i] for field in steady) for i in range(len(rows))]
-        return size, fields, len(set(seen)), int(np.count_nonzero(np.diff(seen[:_SAMPLED])))
+        return size, fields, len(set(seen)), _may_be_sorted(seen[:_SAMPLED], steady)
 
-    sizes, fields, distinct, changes = zip(*cluster.together(look), strict=True)
+    sizes, fields, distinct, may_be_sorted = zip(*cluster.together(look), strict=True)
     steady = [digests for digests in zip(*fields, strict=False) if None not in digests]
     if len(set(sizes)) > 1 or any(len(set(digests)) > 1 for digests in steady):
         return True
     if len(steady) == len(fields[0]) and (len(rows) == size or 2 * distinct[0] > len(rows)):
         return False
-    if not steady or min(changes) <= 2:
+    if not steady or any(may_be_sorted):
         raise ValueError(
             f"Cannot tell whether the processes hold the same {name} or a share each. Its inputs are random or all "
             f"alike, and shares of a set that is sorted by class have the same labels. {_HOW_TO_STATE}"
@@ -99,6 +99,14 @@ def examples_differ(examples: Batcher, reader: Reader, name: str) -> bool:
             f"random or all alike, and cannot be compared. {_HOW_TO_STATE}"
         )
     return False
+
+
+def _may_be_sorted(first_rows: list[int], fields: list[np.ndarray]) -> bool:
+    """Whether equal rows come one after another at the start, or a field only rises or only falls."""
+    changes = np.count_nonzero(np.diff(first_rows))
+    steps = [np.diff(field.astype(float)) for field in fields if field.ndim == 1]
+    are_grouped = changes == len(set(first_rows)) - 1 < len(first_rows) - 1
+    return bool(changes <= 2 or are_grouped or any((each >= 0).all() or (each <= 0).all() for each in steps))
 
 
 def preloaded(blocks: Iterator[Block], usual: BatchSpec, to: Destination) -> Iterator[Block]:

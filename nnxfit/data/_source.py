@@ -132,7 +132,7 @@ class Source:
                 self._sizes.add(spec.size)
                 if count_is_a_guess(batch):
                     self.reader.warn_once(
-                        f"The fields of a batch of {self.name} have unlike lengths, so its examples are counted by "
+                        f"The fields of a batch of {self.name} have different lengths, so its examples are counted by "
                         f"{'its second field' if isinstance(batch, tuple) else 'the most common one'}. That count "
                         "weights its metrics. To count by another field, give a dict that names it 'labels'."
                     )

@@ -180,7 +180,7 @@ def _bert(repository: Repository, config: Config, saved: Saved, classes: int | N
 def _transformers_resnet(repository: Repository, config: Config, saved: Saved, classes: int | None) -> Recipe:
     depths, widths = config.get("depths", [3, 4, 6, 3]), config.get("hidden_sizes", [256, 512, 1024, 2048])
     if len(depths) != len(widths):
-        raise config.error("depths and hidden_sizes have unlike lengths")
+        raise config.error("depths and hidden_sizes have different lengths")
     _within(config, saved, sum(depths))
     is_basic = config.choice("layer_type", "bottleneck", ("basic", "bottleneck")) == "basic"
     first_stride = 2 if config.get("downsample_in_first_stage", False) else 1

@@ -122,6 +122,7 @@ def _initialise(model: Node, rngs: nnx.Rngs, *, new_head: bool) -> None:
         # Small weights give logits near 0 at first, so that the first gradients do not wreck the backbone.
         old, init = model.head, nnx.initializers.normal(0.01)
         model.head = nnx.Linear(old.in_features, old.out_features, use_bias=old.use_bias, kernel_init=init, rngs=rngs)
+        model.head.is_new_head = True  # save_ckpt warns if an adapter is saved without it
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.RngKey):
             node.set_value(rngs.dropout())

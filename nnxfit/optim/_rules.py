@@ -30,7 +30,7 @@ def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:
     needed = {path: leaf.shape for path, leaf in by_path(fresh).items()}
     held = {path: leaf.shape for path, leaf in by_path(optimizer.opt_state).items()}
     differences = [
-        f"{name_of(path)} is {held.get(path, 'absent')} there and {needed.get(path, 'absent')} here"
+        f"{name_of(path)} is {held.get(path, 'absent')} in the optimizer, and this model needs {needed.get(path)}"
         for path in needed | held
         if held.get(path) != needed.get(path)
     ]

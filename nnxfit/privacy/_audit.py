@@ -185,7 +185,7 @@ class Audit:
         if len(self.masks) < _MODELS_FOR_OWN_VARIANCES:
             notes.append(
                 f"With under {_MODELS_FOR_OWN_VARIANCES} models, per-example variances are rough: at low FPR, "
-                "go by the tests with fixed variance."
+                "trust the tests with fixed variance."
             )
         return notes
 

@@ -127,10 +127,10 @@ def test_nothing_to_load():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Net(5), r"head/kernel is \(8, 3\) there and \(8, 5\) here"),
-        (lambda: Net(param_dtype=jnp.bfloat16), "is float32 there and bfloat16 here"),
-        (lambda: Net(stateful=True), "is only here"),
-        (lambda: nnx.Dict(head=Net().head), "hidden/bias is only there"),
+        (lambda: Net(5), r"head/kernel is \(8, 3\) in the checkpoint and \(8, 5\) in the model"),
+        (lambda: Net(param_dtype=jnp.bfloat16), "is float32 in the checkpoint and bfloat16 in the model"),
+        (lambda: Net(stateful=True), "is only in the model"),
+        (lambda: nnx.Dict(head=Net().head), "hidden/bias is only in the checkpoint"),
     ],
 )
 def test_a_mismatch_names_the_leaf_and_leaves_the_model_alone(make, message):

@@ -95,8 +95,8 @@ def test_hugging_face_batches_and_streams():
 def test_rows_of_tokens_in_hugging_face_are_examples():
     ids = np.arange(40).reshape(10, 4) % 3
     model = nnx.Sequential(nnx.Embed(3, 3, rngs=nnx.Rngs(0)), lambda x: x.cumsum(1))
-    data = datasets.Dataset.from_dict({"input_ids": ids, "labels": ids})
-    assert evaluate(model, data) == pytest.approx(numpy_scores(model(ids).reshape(40, 3), ids.ravel()))
+    data = datasets.Dataset.from_dict({"input_ids": ids, "labels": (labels := (ids + 1) % 3)})
+    assert evaluate(model, data) == pytest.approx(numpy_scores(model(ids).reshape(40, 3), labels.ravel()))
 
 
 @pytest.mark.parametrize(

@@ -249,6 +249,17 @@ def test_a_model_goes_back_to_its_device():
     assert model.kernel[...].devices() == {last}
 
 
+@pytest.mark.parametrize("offloaded", [True, False])
+def test_loading_keeps_the_memory_kind_and_the_device(offloaded):
+    there = NamedSharding(auto_mesh(data=4), P(), memory_kind="pinned_host") if offloaded else jax.devices()[2]
+    nnx.update(model := Net(), jax.device_put(nnx.state(model), there))
+    before = [x.sharding for x in jax.tree.leaves(nnx.state(model))]
+    for path in ("folder", "file.safetensors"):
+        nnxfit.save_ckpt(Net(seed=1), path)
+        assert [x.sharding for x in jax.tree.leaves(nnx.state(nnxfit.load_ckpt(model, path)))] == before
+        assert_same(model, Net(seed=1))
+
+
 def test_a_sharded_teacher_is_not_gathered():
     teacher, whole = fsdp(linear(6, 1024)), []
 

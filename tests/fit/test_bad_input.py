@@ -37,9 +37,9 @@ MISTAKES = {
     "empty arrays": ({"train_ds": (X[:0], Y[:0])}, "empty"),
     "empty list": ({"test_ds": []}, "test_ds is empty"),
     "empty function": ({"train_ds": lambda: iter(())}, "train_ds is empty"),
-    "generator": ({"train_ds": (b for b in [DATA])}, "run dry in epoch 2"),
-    "iterator": ({"train_ds": zip([X], [Y], strict=True)}, "run dry in epoch 2"),
-    "test generator": ({"test_ds": (b for b in [DATA])}, "run dry"),
+    "generator": ({"train_ds": (b for b in [DATA])}, "run out in epoch 2"),
+    "iterator": ({"train_ds": zip([X], [Y], strict=True)}, "run out in epoch 2"),
+    "test generator": ({"test_ds": (b for b in [DATA])}, "run out"),
     "unclear dict": ({"train_ds": {"a": X, "b": Y}}, "Cannot tell the input and the label"),
     "two labels": ({"train_ds": {"x": X, "label": Y, "target": Y}}, "Cannot tell"),
     "examples as batches": ({"train_ds": list(zip(X, Y, strict=True))}, "pass batch_size"),
@@ -62,7 +62,7 @@ MISTAKES = {
     "log_name climbs": ({"log_name": "../out"}, "no slash"),
     "log_name absolute": ({"log_name": "/tmp/out"}, "no slash"),
     "log_name escapes": ({"log_name": "a\x1b[2J"}, "control character"),
-    "a bucket": ({"ckpt_dir": "gs://bucket"}, "local or mounted"),
+    "another kind of URL": ({"ckpt_dir": "ftp://127.0.0.1/runs"}, "must be a local path"),
     "no epochs": ({"num_epochs": 0}, "num_epochs must be"),
     "bare until": ({"until": 100}, "until must be a Period"),
     "batch_size": ({"batch_size": 0}, "batch_size must be"),
@@ -143,7 +143,7 @@ def test_a_bad_label_late_in_a_stream():
 
 def test_an_iterator_that_runs_dry_keeps_the_first_epoch():
     model, one_epoch, iterator = Net(), Net(), iter(in_batches(DATA))
-    with pytest.raises(ValueError, match="ran dry in epoch 2"):
+    with pytest.raises(ValueError, match="ran out in epoch 2"):
         quiet_fit(model, lambda: iterator, DATA, optax.sgd(0.1), num_epochs=2)
     bare_fit(one_epoch, in_batches(DATA), None, optax.sgd(0.1), num_epochs=1)
     assert_same(model, one_epoch)

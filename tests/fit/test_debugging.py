@@ -88,6 +88,15 @@ def test_an_exploding_rate_is_named_at_the_step_of_a_plain_loop():
 
 
 @slow
+def test_an_exploding_rate_is_named_although_the_loss_masks_nan_targets():
+    def loss_fn(outputs, targets):
+        return (jnp.where(jnp.isnan(targets), 0, outputs - jnp.nan_to_num(targets)) ** 2).mean()
+
+    data = [(x, np.where(np.arange(3) == 1, np.nan, x[:, :3])) for x, _ in BATCHES]
+    assert "The weights have exploded" in failure_of(linear(), data, optax.sgd(10.0), loss_fn=loss_fn)
+
+
+@slow
 @pytest.mark.parametrize("at", [2, 3, 8], ids=["within a call", "at the end of a call", "at the end of the run"])
 def test_a_gradient_at_fault_names_its_parameter_under_the_users_own_jit(at, is_small):
     @nnx.jit

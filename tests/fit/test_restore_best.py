@@ -30,7 +30,7 @@ def test_the_model_is_left_with_its_best_state(ckpt_dir, ending):
     try:
         assert train(model, ckpt_dir=ckpt_dir, callbacks=[copy, *ending]).best.step == 3
     except Crash as error:
-        assert error.__notes__ == ["The model now holds its best weights, from step 3."]
+        assert error.__notes__ == ["restore_best then gave the model its weights from step 3."]
     assert len(seen) > 1 and not model.dropout.deterministic
     assert_same(model, seen[3])
 

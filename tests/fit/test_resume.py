@@ -265,7 +265,10 @@ def test_a_run_that_finished_without_a_resume_point_gives_its_best_and_cannot_be
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (lambda: {"model": Net(stateful=True, width=9)}, r"model/head/kernel is \(8, 3\) there and \(9, 3\) here"),
+        (
+            lambda: {"model": Net(stateful=True, width=9)},
+            r"model/head/kernel is \(8, 3\) in the checkpoint and \(9, 3\) in the model",
+        ),
         (lambda: {"optimizer": optax.sgd(0.05)}, "optimizer had scale_by_adam"),
         (lambda: {"optimizer": optax.nadam(0.05)}, "nesterov=False.*nesterov=True"),
         (lambda: {"batch_size": 10}, "batch size was 8 and is 10"),
@@ -298,7 +301,7 @@ def test_a_damaged_point_falls_back_to_the_one_before_and_logs_each_step_once():
 
 def test_with_every_point_damaged_nothing_starts_over_silently():
     damage(train(num_epochs=1).ckpt_dir / "resume-00000007")
-    with pytest.raises(ValueError, match="no sound earlier one"):
+    with pytest.raises(ValueError, match="no undamaged earlier one"):
         train()
 
 

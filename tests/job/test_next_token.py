@@ -124,3 +124,33 @@ def test_an_objective_that_does_not_shift_gets_a_warning():
     nnxfit.evaluate(Causal(), SAME, objective(1))
     with pytest.warns(UserWarning, match="nnxfit does not shift them for an eval_step"):
         nnxfit.evaluate(Causal(), SAME, nnxfit.eval_step)
+
+
+def test_labels_that_cannot_be_shifted_give_a_warning():
+    class Named(Causal):
+        def __call__(self, input_ids):
+            return {"logits": super().__call__(input_ids)}
+
+    class Nested(Causal):
+        def __call__(self, inputs):
+            return super().__call__(inputs["input_ids"])
+
+    class ClassesFirst(Causal):
+        def __call__(self, input_ids):
+            return super().__call__(input_ids).swapaxes(1, 2)
+
+    def objective(model, batch, clock):
+        return cross_entropy(model(batch["input_ids"])["logits"], batch["labels"].astype(int))
+
+    def loss_fn(logits, labels):
+        return cross_entropy(logits.swapaxes(1, 2), labels.astype(int))
+
+    for arguments, options in [
+        ((Named(), SAME, objective), {}),
+        ((Nested(), ({"input_ids": IDS}, IDS)), {}),
+        ((ClassesFirst(), SAME), {"loss_fn": loss_fn}),
+    ]:
+        with pytest.warns(UserWarning, match="copying its input"):
+            assert nnxfit.evaluate(*arguments, **options)["loss"] == pytest.approx(
+                truth(IDS, IDS, 0).expected["loss"], rel=1e-5
+            )

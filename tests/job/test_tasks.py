@@ -74,7 +74,7 @@ def test_padding_that_comes_late_in_a_stream(how):
 
 def test_a_label_that_is_no_class_and_that_the_loss_counts_is_named():
     late = stream((TOKENS, np.where(REAL, TOKEN_LABELS, -100)), 4)
-    with pytest.warns(UserWarning, match="label -100 is no class.*the loss counts it"):
+    with pytest.warns(UserWarning, match="label -100 is not a class.*the loss counts it"):
         evaluate(linear(6, 200), late, loss_fn=cross_entropy)
 
 
@@ -152,7 +152,7 @@ def test_an_accuracy_that_the_user_asks_for_by_name_is_reported():
 
     run = bare_fit(linear(), DATA, DATA, optax.sgd(0.1), ordinal, 1, best=Best("accuracy"))
     assert run.best.value == numpy_scores(run.model(X), Y)["accuracy"]
-    with pytest.warns(UserWarning, match="is no accuracy"):
+    with pytest.warns(UserWarning, match="is not an accuracy"):
         run = bare_fit(
             linear(),
             DATA,
@@ -179,7 +179,7 @@ def by_class(logits, labels):
     ids=["shifted", "by class", "objective"],
 )
 def test_padding_that_cannot_be_taken_out_of_a_loss_is_named(how):
-    with pytest.warns(UserWarning, match="label -100 is no class|No accuracy") as said:
+    with pytest.warns(UserWarning, match="label -100 is not a class|No accuracy") as said:
         evaluate(linear(6, 200), (TOKENS, np.where(REAL, TOKEN_LABELS, -100)), **how)
     assert "label -100" in str(said[-1].message)
 
@@ -391,7 +391,7 @@ def test_without_labels_a_batch_counts_by_its_inputs_and_a_guess_is_told():
 
     batches = [{"causal": np.ones((7, 7)), "positions": np.arange(7), "x": np.full((n, 7), n % 2)} for n in (4, 1)]
     assert evaluate(linear(), batches, mean) == pytest.approx({"mean": 0.2})
-    with pytest.warns(UserWarning, match="unlike lengths.*names it 'labels'"):
+    with pytest.warns(UserWarning, match="different lengths.*names it 'labels'"):
         assert evaluate(linear(), [(b["causal"], b["x"]) for b in batches], mean) == pytest.approx({"mean": 0.2})
 
 
@@ -445,7 +445,7 @@ def test_a_bare_loss_is_not_named_accuracy(eval_step):
 
 
 def test_a_bare_score_keeps_its_direction():
-    with pytest.warns(UserWarning, match="is no accuracy"):
+    with pytest.warns(UserWarning, match="is not an accuracy"):
         assert evaluate(Net(), DATA, lambda m, b: -objective(m, b, None))["accuracy"] < 0
     assert evaluate(linear(6, 1), DATA, lambda m, b: 1 - jnp.abs(jnp.round(nnx.sigmoid(m(b[0])))))["accuracy"] > 0
 

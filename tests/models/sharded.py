@@ -33,6 +33,8 @@ save_ckpt(split, "adapter.safetensors", only=nnx.LoRAParam)
 fresh = merge_lora(load_ckpt(fsdp(adapted(pretrained(folder)), min_size=16), "adapter.safetensors"))
 assert fresh.blocks[0].attention.query.kernel[...].addressable_shards[0].data.size == 64 // 4
 assert_same(fresh, merge_lora(whole), 1e-5)
+on_explicit_axes = fsdp(pretrained(folder), jax.make_mesh((4,), ("fsdp",)), min_size=16)
+np.testing.assert_allclose(on_explicit_axes(ids)[0], tiny_gpt2.logits(ids[0]), atol=1e-4)
 
 
 class Parallel(nnx.Module):

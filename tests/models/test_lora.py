@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 from functools import partial
 
 import jax
@@ -9,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import tiny_gpt2
 from flax import nnx
 from helpers import ROOT, Net, assert_same, bare_fit, blobs, initializer, linear, python, weights
 
 from nnxfit import load_ckpt, save_ckpt
-from nnxfit.models import add_lora, merge_lora
+from nnxfit.models import add_lora, merge_lora, pretrained
 
 X = np.random.default_rng(0).standard_normal((2, 5, 4), np.float32)
 adapt = partial(add_lora, rank=2, rngs=nnx.Rngs(0))
@@ -144,7 +146,7 @@ def test_an_adapter_loads_onto_a_fresh_base_and_no_mismatch_is_silent(path, recw
         assert_same(load_ckpt(adapt(Net()), path), model)
     with pytest.warns(UserWarning, match="other values in head/kernel, hidden/kernel"):
         load_ckpt(adapt(Net(seed=5), alpha=4), path)
-    with pytest.raises(ValueError, match=r"head/lora_a is \(8, 2\) there and \(8, 3\) here"):
+    with pytest.raises(ValueError, match=r"head/lora_a is \(8, 2\) in the checkpoint and \(8, 3\) in the model"):
         load_ckpt(adapt(Net(), rank=3), path)
     with pytest.raises(ValueError, match=r"this model has none\. Call add_lora"):
         load_ckpt(Net(), path)
@@ -152,7 +154,7 @@ def test_an_adapter_loads_onto_a_fresh_base_and_no_mismatch_is_silent(path, recw
 
 def test_an_adapter_for_fewer_layers_is_refused():
     save_ckpt(adapt(Net(), only=nnx.PathContains("head")), "head.safetensors", only=nnx.LoRAParam)
-    with pytest.raises(ValueError, match="hidden/lora_a is only here"):
+    with pytest.raises(ValueError, match="hidden/lora_a is only in the model"):
         load_ckpt(adapt(Net()), "head.safetensors")
 
 
@@ -167,3 +169,13 @@ def test_the_example_lowers_perplexity_and_its_adapter_merges_in_a_new_process()
     numbers = re.search(r"perplexity (\S+) -> (\S+)\nadapter: (\S+) MB\nmerged logits differ by (\S+)", output)
     before, after, megabytes, difference = map(float, numbers.groups())
     assert after < 0.9 * before and megabytes < 2 and difference < 1e-3
+
+
+def test_training_more_than_the_adapter_or_saving_less_gives_a_warning():
+    with pytest.warns(UserWarning, match="fit trains all of its other parameters too"):
+        bare_fit(adapt(Net()), blobs(), None, optax.sgd(0.1), num_epochs=1)
+    model = adapt(pretrained(tiny_gpt2.write(), classes=2))
+    with pytest.warns(UserWarning, match="without the model's new head"):
+        save_ckpt(model, "adapter.safetensors", only=nnx.LoRAParam)
+    with warnings.catch_warnings(action="error"):
+        save_ckpt(model, "adapter.safetensors", only=nnx.Any(nnx.LoRAParam, nnx.PathContains("head")))

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from nnxfit import load_ckpt, save_ckpt
+from nnxfit._base import files
 
 FILE = "model.safetensors"
 
@@ -27,7 +28,7 @@ def test_a_file_is_real_safetensors_and_holds_the_whole_state():
     assert_same(load_ckpt(nnx.eval_shape(lambda: Net(seed=1, stateful=True, param_dtype=jnp.bfloat16)), FILE), model)
     Path("other").touch()
     assert Path(FILE).stat().st_mode == Path("other").stat().st_mode and len(list(Path().iterdir())) == 2
-    with pytest.raises(ValueError, match="head/kernel is bfloat16 there and float32 here"):
+    with pytest.raises(ValueError, match="head/kernel is bfloat16 in the checkpoint and float32 in the model"):
         load_ckpt(Net(stateful=True), FILE)
 
 
@@ -46,7 +47,7 @@ def test_only_saves_a_part_and_the_rest_stays(path):
     model = load_ckpt(Net(), path)
     assert_same(model.head, saved.head)
     assert_same(model.hidden, Net().hidden)
-    with pytest.raises(ValueError, match="hidden/kernel is only here"):
+    with pytest.raises(ValueError, match="hidden/kernel is only in the model"):
         load_ckpt(Net(), path, only=nnx.PathContains("hidden"))
     with pytest.raises(ValueError, match="would stay without values"):
         load_ckpt(nnx.eval_shape(Net), path)
@@ -58,13 +59,25 @@ def test_a_damaged_file_is_refused_and_changes_nothing():
     save_ckpt(Net(seed=5), FILE, only=nnx.PathContains("head"))
     whole, model = Path(FILE).read_bytes(), Net()
     save_file({"head.bias": load_file(FILE)["head.bias"]}, "less.safetensors", safe_open(FILE, "np").metadata())
-    with pytest.raises(ValueError, match="head/kernel is only here"):
+    with pytest.raises(ValueError, match="head/kernel is only in the model"):
         load_ckpt(model, "less.safetensors")
     for length in (0, 5, 60, len(whole) - 1):
         Path(FILE).write_bytes(whole[:length])
         with pytest.raises(ValueError, match="is truncated"):
             load_ckpt(model, FILE, missing_ok=True)
+    Path(FILE).write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(ValueError, match="has changed since nnxfit saved it"):
+        load_ckpt(model, FILE)
     assert_same(model, Net())
+
+
+@pytest.mark.parametrize("path", [FILE, "folder"])
+def test_a_save_deletes_what_a_killed_save_to_that_path_has_left(path):
+    own, other = files.draft_beside(Path(path)), files.draft_beside(Path("other"))
+    own.touch() if path == FILE else (own / path).mkdir(parents=True)
+    other.touch()
+    save_ckpt(Net(), path)
+    assert set(Path().iterdir()) == {Path(path), other}
 
 
 def test_an_index_joins_files():
@@ -104,11 +117,21 @@ def test_a_square_kernel_of_unknown_layout_needs_a_decision(square, other, metad
     assert_same(weights(model), weights(nnx.Dict({n[0]: nnx.Dict(kernel=nnx.Param(x)) for n, x in saved.items()})))
 
 
+def test_a_square_kernel_that_attention_splits_into_heads_needs_a_decision_too():
+    save_file(saved := randoms({"a.weight": (4, 4), "b.weight": (4, 5)}), FILE)
+    heads = nnx.LinearGeneral((2, 2), 4, axis=(-2, -1), use_bias=False, rngs=nnx.Rngs(0))
+    model = nnx.Dict(a=heads, b=linear(4, 5, use_bias=False))
+    with pytest.raises(ValueError, match=r"whether to transpose a\.weight:"):
+        load_ckpt(model, FILE)
+    load_ckpt(model, FILE, rename={"a.weight": ("a.kernel", np.asarray)})
+    np.testing.assert_array_equal(model.a.kernel[...], saved["a.weight"].reshape(2, 2, 4))
+
+
 def test_all_mismatches_are_listed_at_once():
     save_file(randoms({f"{i}.weight": (4, 9) for i in range(6)} | {"fc.weight": (2, 2)}), FILE)
     with pytest.raises(ValueError) as caught:
         load_ckpt(nnx.List([linear(3, 4) for _ in range(6)]), FILE, rename={"fc": "head"})
-    for part in ("5/kernel is (4, 9) there and (3, 4) here", "5/bias is only here", "(renamed from fc.weight)"):
+    for part in ("5/kernel is (4, 9) in the checkpoint", "5/bias is only in the model", "(renamed from fc.weight)"):
         assert part in str(caught.value)
 
 

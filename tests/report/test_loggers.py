@@ -109,7 +109,9 @@ def test_any_names_become_ones_that_mlflow_takes(seed):
     from nnxfit._report.mlflow_run import _accepted
 
     random = np.random.default_rng(seed)
-    given = {"".join(random.choice([*"ab/._ @é\n", "..", "x" * 300], random.integers(6))): i for i in range(150)}
+    given = {
+        "".join(random.choice([*"ab/._ @é\n", "..", "x" * 300, "é" * 130], random.integers(6))): i for i in range(150)
+    }
     named = tracker.Names(lambda name, taken: _accepted(name, taken, as_files=True)).rename(given)
     assert list(named.values()) == list(given.values())
     for name in named:
@@ -275,3 +277,16 @@ def test_optuna_prunes_a_run_with_its_history(last, tmp_path):
     assert {row["epoch"]: row["test/loss"] for row in run.history} == trial.intermediate_values
     assert run.epoch == last and logger.rows == run.history and run.best.path.is_dir()
     assert (recorded.info.status, recorded.data.tags["nnxfit.status"]) == ("KILLED", "pruned")
+    with pytest.raises(optuna.TrialPruned):  # a trial that is tried again
+        train([], callbacks=[Callback(lambda run: None, every=1)])
+
+
+def test_a_run_name_among_mlflows_tags_names_the_run(tmp_path):
+    train([MLflow(tracking_uri=tmp_path / "mlruns", tags={"mlflow.runName": "mine"})], epochs=1)
+    assert in_mlflow(str(tmp_path / "mlruns"))[0].info.run_name == "mine"
+
+
+def test_an_image_that_would_be_clipped_and_a_watch_that_is_never_due_give_warnings():
+    callbacks = [Callback(lambda run: run.log(counts=100 * np.eye(3)), every=1), nnxfit.Watch(every=100)]
+    with pytest.warns(UserWarning, match="'counts' has values far outside"), pytest.warns(match="counts epochs"):
+        train([], epochs=1, callbacks=callbacks)

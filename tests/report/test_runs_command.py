@@ -196,3 +196,9 @@ def test_the_lazy_names_are_all_there():
     assert set(nnxfit.__all__) <= set(dir(nnxfit)) and not hasattr(nnxfit, "fitt")
     assert all(getattr(nnxfit, name).__name__.endswith(name) for name in nnxfit.__all__)
     assert pickle.loads(pickle.dumps(nnxfit.Period(steps=3))) == nnxfit.Period(steps=3)
+
+
+def test_the_table_never_shows_different_hparams_as_equal():
+    for beta, fold in ((0.99995, "a"), (0.99999, "b")):
+        train(hparams={"beta": beta, "data": f"/datasets/imagenet/{fold}/all/of/the/splits"}, num_epochs=1)
+    assert all(part in repr(list_runs()) for part in ("0.99995", "0.99999", "/a/", "/b/"))
