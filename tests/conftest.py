@@ -19,6 +19,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if wandb := sys.modules.get("wandb"):  # it remembers the folder that it started in
+        wandb.teardown()
 
 
 @pytest.fixture(autouse=True, scope="session")

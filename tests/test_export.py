@@ -108,14 +108,20 @@ def test_the_pretrained_families_in_both_formats(family):
         example, options = other["images"][:1], {}
     else:
         example, other = tokens(2, 4), tokens(3, 12)
-        with pytest.raises(ValueError, match="State its limits"):
-            nnxfit.export(model, "model.jax", example, shapes="batch, length")
         options = {"shapes": "batch, length", "constraints": ["length <= 12"]}
     for path in ("model.jax", "model.Onnx"):
         nnxfit.export(model, path, example, **options)
     expected = nnxfit.predict(model, other)
     np.testing.assert_allclose(load("model.jax")(other.get("images", other)), expected, atol=1e-5)
     np.testing.assert_allclose(in_onnx_runtime("model.Onnx", other)["output"], expected, atol=1e-5)
+
+
+def test_a_length_that_must_fit_a_table_needs_its_limit():
+    model = nnx.Sequential(lambda x: x + jnp.arange(12.0)[: x.shape[1]])
+    with pytest.raises(ValueError, match="State its limits"):
+        nnxfit.export(model, "model.jax", np.ones((2, 4)), shapes="batch, length")
+    nnxfit.export(model, "model.jax", np.ones((2, 4)), shapes="batch, length", constraints=["length <= 12"])
+    np.testing.assert_array_equal(load("model.jax")(np.zeros((1, 7), np.float32)), [np.arange(7)])
 
 
 @pytest.mark.slow

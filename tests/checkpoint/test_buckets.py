@@ -103,7 +103,8 @@ def test_frozen_weights_are_stored_once_and_a_downloaded_run_loads(url, frozen_b
     run = train(
         url, Checkpoint(every=1, keep=3), model=model, optimizer=optimizer, num_epochs=5, best=Best("loss", keep=2)
     )
-    assert sum(objects(f"{url}/checkpoints").values()) < 1.5 * sum(x.nbytes for x in weights(model).values())
+    copies = 1 if frozen_by == "wrt" else 2  # the first checkpoint cannot know yet that they stay the same
+    assert sum(objects(f"{url}/checkpoints").values()) < (copies + 0.5) * sum(x.nbytes for x in weights(model).values())
     assert_same(load_ckpt(build(), run.ckpt_dir, which="last"), model)
     with buckets.downloaded(run.ckpt_dir) as copy:
         assert_same(load_ckpt(build(), copy, which="last"), model)

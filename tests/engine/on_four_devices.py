@@ -59,9 +59,9 @@ def on_one_device(make, **changes):
     return train(make(), mesh=ONE, **changes)
 
 
-def assert_close(run, expected):
-    assert_same((run.model, run.optimizer), (expected.model, expected.optimizer), 1e-4)
-    assert run.history == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in expected.history]
+def assert_close(run, expected, tolerance=1e-4):
+    assert_same((run.model, run.optimizer), (expected.model, expected.optimizer), tolerance)
+    assert run.history == [pytest.approx(row, rel=tolerance, abs=1e-6) for row in expected.history]
     assert run.metrics["test/rows"] == 37
 
 
@@ -195,7 +195,8 @@ def test_features_on_a_sharded_model_with_a_resume(feature):
     with pytest.raises(Crash):
         train(fsdp(Net(), min_size=1), quiet_fit, resume=True, best=Best("loss"), callbacks=[crash_at(3)], **feature)
     run = train(fsdp(Net(), min_size=1), quiet_fit, resume=True, best=Best("loss"), **feature)
-    assert_close(run, train(Net(), mesh=ONE, **feature))
+    rounds = getattr(feature.get("train_step"), "bfloat16", False)  # each device rounds its own part of a sum to 8 bits
+    assert_close(run, train(Net(), mesh=ONE, **feature), 2e-3 if rounds else 1e-4)
     assert run.model.hidden.kernel[...].sharding == NamedSharding(
         run.model.hidden.kernel[...].sharding.mesh, PartitionSpec(None, "data")
     )
