@@ -11,19 +11,17 @@ import numpy as np
 from jax import lax
 
 from nnxfit._base.types import Leaf
-
-_PATCH_BYTES = 2**20
-_MAX_KERNEL_POSITIONS = 49
+from nnxfit._compat import convolutions
 
 
 def faster_form(
     name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any], *, one_device: bool
 ) -> Callable[..., jax.Array] | None:
     """A rule for `jaxprs.rewrite`."""
-    if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(operands[0].ndim):
-        if one_device and _is_kernel_gradient(operands[0], operands[1], params):
-            return partial(_kernel_gradient, params)
-        return partial(_convolve_channels_last, params)
+    if name == "conv_general_dilated":
+        return convolutions.faster_form(operands[0], operands[1], params, one_device=one_device)
+    if name == "dot_general" and one_device and _sums_over_leading_axes(params):
+        return partial(_dense_kernel_gradient, params)
     if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p and _tiles(params):
         return partial(_max_pool_gradient, params["window_dimensions"])
     if name == "reduce_window_sum" and _is_plain_sum(operands[0], params) and _tiles(params):
@@ -34,68 +32,18 @@ def faster_form(
     return None
 
 
-def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
-    image = (0, rank - 1, *range(1, rank - 1))
-    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+def _sums_over_leading_axes(params: dict[str, Any]) -> bool:
+    (left, right), (batched, _) = params["dimension_numbers"]
+    return not batched and len(left) > 1 and tuple(left) == tuple(right) == tuple(range(len(left)))
 
 
-def _convolve_channels_last(params: dict[str, Any], image: jax.Array, kernel: jax.Array) -> jax.Array:
-    # Only this order of axes has a fast kernel. XLA reorders convolutions itself, but not inside loops,
-    # where every convolution's gradient then runs 10 to 30 times slower.
-    lhs, rhs, out = params["dimension_numbers"]
-    result = lax.conv_general_dilated_p.bind(
-        image.transpose(lhs[0], *lhs[2:], lhs[1]),
-        kernel.transpose(*rhs[2:], rhs[1], rhs[0]),
-        **params | {"dimension_numbers": _channels_last(image.ndim)},
-    )
-    return result.transpose(np.argsort((out[0], *out[2:], out[1])))
-
-
-def _result_extent(image: Leaf, kernel: Leaf, params: dict[str, Any]) -> list[int]:
-    lhs, rhs, _ = params["dimension_numbers"]
-    axes = zip(lhs[2:], rhs[2:], params["padding"], params["rhs_dilation"], params["window_strides"], strict=True)
-    return [
-        (image.shape[i] + sum(pad) - (kernel.shape[k] - 1) * gap - 1) // stride + 1 for i, k, pad, gap, stride in axes
-    ]
-
-
-def _is_kernel_gradient(image: Leaf, kernel: Leaf, params: dict[str, Any]) -> bool:
-    """A kernel's gradient is a convolution with a huge window, the cotangent, and a tiny result."""
-    window = math.prod(kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
-    positions = math.prod(max(extent, 0) for extent in _result_extent(image, kernel, params))
-    plain = params["feature_group_count"] == params["batch_group_count"] == 1 and set(params["lhs_dilation"]) == {1}
-    float32 = image.dtype == jnp.float32 and params["preferred_element_type"] in (None, jnp.float32)
-    return plain and float32 and image.size > 0 and 0 < positions <= min(window, _MAX_KERNEL_POSITIONS)
-
-
-def _kernel_gradient(params: dict[str, Any], image: jax.Array, cotangent: jax.Array) -> jax.Array:
-    # As matrix products over a few examples at a time, whose patches stay in the processor's cache.
-    lhs, rhs, out = params["dimension_numbers"]
-    extent = _result_extent(image, cotangent, params)
-    image, cotangent = (image.transpose(lhs[1], *lhs[2:], lhs[0]), cotangent.transpose(rhs[1], *rhs[2:], rhs[0]))
-    (examples, *window, outputs), inputs = cotangent.shape, image.shape[-1]
-    columns = math.prod(extent) * inputs
-    parts = math.ceil(examples / max(_PATCH_BYTES // (4 * math.prod(window) * columns), 1))
-    size = math.ceil(examples / parts)
-
-    def in_parts(array: jax.Array) -> jax.Array:
-        padded = jnp.pad(array, [(0, parts * size - examples)] + [(0, 0)] * (array.ndim - 1))
-        return padded.reshape(parts, size, *array.shape[1:])
-
-    def add(total: jax.Array, part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        padding = [(low, high, 0) for low, high in ((0, 0), *params["padding"], (0, 0))]
-        padded = lax.pad(part[0], np.float32(0), padding)
-        views = []
-        for position in np.ndindex(*extent):
-            axes = zip(position, params["window_strides"], window, params["rhs_dilation"], strict=True)
-            views.append(
-                padded[:, *(slice(i * stride, i * stride + (n - 1) * gap + 1, gap) for i, stride, n, gap in axes)]
-            )
-        patches = jnp.concatenate(views, axis=-1).reshape(-1, columns)
-        return total + jnp.matmul(patches.T, part[1].reshape(-1, outputs), precision=params["precision"]), None
-
-    total, _ = lax.scan(add, jnp.zeros((columns, outputs), jnp.float32), (in_parts(image), in_parts(cotangent)))
-    return total.reshape(*extent, inputs, outputs).transpose(np.argsort((*out[2:], out[0], out[1])))
+def _dense_kernel_gradient(params: dict[str, Any], left: jax.Array, right: jax.Array) -> jax.Array:
+    # To sum over both examples and tokens, XLA first makes a transposed copy. Over one axis it needs none.
+    count = len(params["dimension_numbers"][0][0])
+    rows = math.prod(left.shape[:count])
+    matrices = (x.reshape(rows, math.prod(x.shape[count:])) for x in (left, right))
+    product = lax.dot_general_p.bind(*matrices, **params | {"dimension_numbers": (((0,), (0,)), ((), ()))})
+    return product.reshape(left.shape[count:] + right.shape[count:])
 
 
 def _tiles(params: dict[str, Any]) -> bool:

@@ -19,9 +19,9 @@ from nnxfit._steps.complete import Step
 from nnxfit.data._fields import BatchSpec
 
 # A call should be long enough to hide its dispatch and, on the CPU, the mapping of its scratch memory, and
-# short enough that a signal is heard within a second or two. These are operations, never measured times,
+# short enough that a signal is heard within a few seconds. These are operations, never measured times,
 # so that a run repeats bit for bit.
-_WORK_PER_CALL = {"cpu": 5e10, "accelerator": 2e12}
+_WORK_PER_CALL = {"cpu": 1.2e11, "accelerator": 2e12}
 _MAX_STEPS_PER_CALL = 256
 _BLOCK_BYTES = 8 * 2**20
 _MAX_BLOCK_BYTES = 2**30

@@ -93,11 +93,7 @@ class Program:
         self.changing = sorted(trace.changes)
         self.has_run, self._looped, self._layout = False, looped, layout
         self._fixed = [i for i in range(len(state)) if i not in trace.changes]
-        scalars = trace.lifted.scalars
-        dtypes = list(dict.fromkeys(scalar.dtype for scalar in scalars))
-        groups = [[i for i, scalar in enumerate(scalars) if scalar.dtype == dtype] for dtype in dtypes]
-        vectors = layout.replicate([np.stack([scalars[i] for i in group]) for group in groups])
-        self._constants = (layout.constants(trace.lifted.arrays), vectors)
+        self._constants = [*layout.constants(trace.lifted.arrays), *layout.replicate(trace.lifted.scalars)]
         constants = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._constants)
 
         def everywhere(tree: PyTree) -> PyTree:
@@ -108,7 +104,7 @@ class Program:
         steps = everywhere(StepRange.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
         changing, fixed = self._separate(state)
         inputs = (changing, totals, fixed, constants, block, steps)
-        call = _over_block(trace.lifted.program, add, groups, self.changing + self._fixed, looped)
+        call = _over_block(trace.lifted.program, add, self.changing + self._fixed, looped)
         outputs = jax.tree.map(lambda x: x.sharding, (changing, totals))
         function = jax.jit(call, donate_argnums=(0,) if donate else (), out_shardings=outputs)
         types = tuple((x.shape, x.dtype, x.sharding) for x in jax.tree.leaves(inputs))
@@ -141,22 +137,17 @@ class Program:
         return [state[i] for i in self.changing], [state[i] for i in self._fixed]
 
 
-def _over_block(
-    step: ClosedJaxpr, add: ClosedJaxpr, groups: list[list[int]], positions: list[int], looped: bool
-) -> Callable[..., PyTree]:
+def _over_block(step: ClosedJaxpr, add: ClosedJaxpr, positions: list[int], looped: bool) -> Callable[..., PyTree]:
     """The function that gets compiled. It holds jaxprs only, and nothing of the run that traced them."""
 
     def nnxfit_steps(
-        changing: Arrays, totals: Totals, fixed: Arrays, constants: PyTree, block: Arrays, steps: StepRange
+        changing: Arrays, totals: Totals, fixed: Arrays, constants: Arrays, block: Arrays, steps: StepRange
     ) -> PyTree:
-        arrays, vectors = constants
-        scalars = _in_order([i for group in groups for i in group], [x for v in vectors for x in jnp.unstack(v)])
-
         def one(i: jax.Array, carry: tuple[Arrays, Totals]) -> tuple[Arrays, Totals]:
             changing, totals = carry
             *fields, slot = (_slot(x, i) for x in (*block, steps.slots))
             state = _in_order(positions, changing + fixed)
-            results = jaxprs.call(step, *arrays, *scalars, *state, *fields, steps.bounds, slot, totals.failed_at)
+            results = jaxprs.call(step, *constants, *state, *fields, steps.bounds, slot, totals.failed_at)
             new, entry = results[: len(changing)], results[len(changing) :]
             added = jaxprs.call(add, *jax.tree.leaves(totals), *entry, slot[0].astype(jnp.int32))
             # A step may give weakly typed arrays, and the next step must get the types that this one got.

@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import Net, assert_same, bare_fit, blobs, compilations, in_batches, plain_loop
 
 import nnxfit
-from nnxfit._compat import cpu, jaxprs
+from nnxfit._compat import convolutions, cpu, jaxprs
 
 
 def both_gradients(fn, *arrays, one_device=True, changed=True):
@@ -29,8 +29,7 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_convolution_gradients(seed, monkeypatch):
-    monkeypatch.setattr(cpu, "_PATCH_BYTES", 6000)  # several parts, the last one short
+def test_convolution_gradients(seed):
     random, rank, groups = np.random.default_rng(seed), 1 + seed % 2 + (seed == 15), 1 + (seed % 5 == 4)
 
     def draw(low, high):
@@ -47,6 +46,39 @@ def test_convolution_gradients(seed, monkeypatch):
     convolve = functools.partial(jax.lax.conv_general_dilated, **settings)
     for expected, found in zip(*both_gradients(convolve, image, kernel, one_device=seed != 3), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_depthwise", "_depthwise_kernel_gradient"])
+def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypatch):
+    random, rank, used = np.random.default_rng(seed), 1 + seed % 3, []
+    own = getattr(convolutions, form)
+    monkeypatch.setattr(convolutions, form, lambda *arguments: used.append(form) or own(*arguments))
+
+    def draw(low, high):
+        return tuple(random.integers(low, high, rank).tolist())
+
+    settings = {"window_strides": (1,) * rank, "padding": list(zip(draw(-1, 4), draw(-1, 4), strict=True))}
+    size, window, channels = draw(7, 10), draw(1, 4), (4, 3)
+    if form == "_by_phases":
+        settings["window_strides" if seed % 2 else "lhs_dilation"] = (*draw(1, 4)[1:], 2 + seed // 4)
+    elif form == "_in_pairs":
+        settings["padding"][-1], size, window = (seed % 3, 2 - seed % 3), (*size[1:], 8), (*window[1:], 3)
+    else:
+        settings |= {"window_strides": draw(1, 3), "rhs_dilation": draw(1, 3), "feature_group_count": 3}
+        channels = (3, 1)
+    image, kernel = (random.standard_normal(shape, np.float32) / 2 for shape in ((2, 3, *size), (*channels, *window)))
+    convolve = functools.partial(jax.lax.conv_general_dilated, **settings)
+    for expected, found in zip(*both_gradients(convolve, image, kernel), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
+    assert used
+
+
+@pytest.mark.parametrize(("inputs", "kernel"), [((3, 4, 5), (5, 6)), ((2, 3, 4, 5), (5, 2, 3)), ((3, 0, 5), (5, 6))])
+def test_gradients_of_a_dense_layer_over_tokens(inputs, kernel):
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in (inputs, kernel)]
+    for expected, found in zip(*both_gradients(lambda x, w: jnp.tensordot(x, w, 1), *arrays), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,141 @@
+"""Convolutions, in the forms that XLA's CPU backend runs fast. The gradients of a convolution are convolutions too."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Params = dict[str, Any]
+Convolve = Callable[[Params, jax.Array, jax.Array], jax.Array]
+
+_MAX_TAPS = 49  # each is an operation to compile
+_NARROW = 16  # output channels
+
+
+def faster_form(
+    image: jax.ShapeDtypeStruct, kernel: jax.ShapeDtypeStruct, params: Params, *, one_device: bool
+) -> Callable[..., jax.Array] | None:
+    """Only channels-last has a fast kernel. XLA moves the axes itself, but not inside a loop."""
+    lhs, rhs, _ = params["dimension_numbers"]
+    ordered = params | {"dimension_numbers": _channels_last(image.ndim)}
+    image_shape = [image.shape[axis] for axis in (lhs[0], *lhs[2:], lhs[1])]
+    kernel_shape = [kernel.shape[axis] for axis in (*rhs[2:], rhs[1], rhs[0])]
+    float32 = image.dtype == kernel.dtype == jnp.float32 and params["preferred_element_type"] in (None, jnp.float32)
+    convolve = _choose(image_shape, kernel_shape, ordered) if one_device and float32 else _plain
+    if convolve is _plain and ordered == params:
+        return None
+    return partial(_in_order, partial(convolve, ordered), params["dimension_numbers"])
+
+
+def _choose(image: list[int], kernel: list[int], params: Params) -> Convolve:
+    *window, inputs, outputs = kernel
+    extent = _extent(image, kernel, params)
+    if not window or min(*image, *kernel, *extent) <= 0:
+        return _plain
+    if params["batch_group_count"] > 1:
+        is_depthwise = params["batch_group_count"] == image[0] == outputs and math.prod(extent) <= _MAX_TAPS
+        return _depthwise_kernel_gradient if is_depthwise else _plain
+    if params["feature_group_count"] > 1:
+        is_depthwise = inputs == 1 and outputs == image[-1] and math.prod(window) <= _MAX_TAPS
+        return _depthwise if is_depthwise else _plain
+    if {*params["window_strides"], *params["rhs_dilation"]} != {1} or math.prod(window) > _MAX_TAPS:
+        return _plain
+    if set(params["lhs_dilation"]) != {1}:
+        return _by_phases
+    return _in_pairs if outputs <= _NARROW and window[-1] >= 3 and extent[-1] % 2 == 0 else _plain
+
+
+def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def _in_order(
+    convolve: Callable[..., jax.Array], axes: lax.ConvDimensionNumbers, image: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    lhs, rhs, out = axes
+    if lhs[0] != 0:  # A kernel's gradient. XLA would compute its operands again inside the transposes, with no vectors.
+        image, kernel = lax.optimization_barrier(image), lax.optimization_barrier(kernel)
+    result = convolve(image.transpose(lhs[0], *lhs[2:], lhs[1]), kernel.transpose(*rhs[2:], rhs[1], rhs[0]))
+    return result.transpose(np.argsort((out[0], *out[2:], out[1])))
+
+
+def _extent(image: Sequence[int], kernel: Sequence[int], params: Params) -> list[int]:
+    """The result's length along each spatial axis."""
+    settings = (params[name] for name in ("padding", "lhs_dilation", "rhs_dilation", "window_strides"))
+    return [
+        ((length - 1) * spread + sum(padding) - (width - 1) * gap) // stride + 1
+        for length, width, padding, spread, gap, stride in zip(image[1:-1], kernel[:-2], *settings, strict=True)
+    ]
+
+
+def _plain(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    return lax.conv_general_dilated_p.bind(image, kernel, **params)
+
+
+def _in_pairs(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Two neighbouring pixels at once. So few output channels would leave half of the processor's vectors empty."""
+    others = [(0, 0)] * (kernel.ndim - 3)
+    both = jnp.concatenate([jnp.pad(kernel, [*others, side, (0, 0), (0, 0)]) for side in ((0, 1), (1, 0))], -1)
+    pairs = _plain(params | {"window_strides": (*params["window_strides"][:-1], 2)}, image, both)
+    return pairs.reshape(*pairs.shape[:-2], -1, kernel.shape[-1])
+
+
+def _by_phases(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """For an image that is spread out with zeros between its pixels, as in the gradient of a strided convolution.
+
+    The outputs at each offset from a pixel use their own few taps of the kernel. They become channels of one
+    convolution of the image as it is.
+    """
+    spreads, extent, rank = params["lhs_dilation"], _extent(image.shape, kernel.shape, params), image.ndim - 2
+    kernel_padding, padding, split = [], [], []
+    for axis, (spread, (low, _)) in enumerate(zip(spreads, params["padding"], strict=True)):
+        width, first = kernel.shape[axis], -(low // spread)
+        taps = (width + spread - 2 - low) // spread - first + 1
+        before = spread - 1 - low % spread
+        kernel_padding.append((before, taps * spread - width - before))
+        padding.append((-first, -(-extent[axis] // spread) - image.shape[axis + 1] + first + taps - 1))
+        split += [taps, spread]
+    phases = range(1, 2 * rank, 2)
+    parts = jnp.flip(jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)]).reshape(*split, *kernel.shape[-2:]), phases)
+    parts = parts.transpose(*range(0, 2 * rank + 1, 2), *phases, -1).reshape(*split[::2], kernel.shape[-2], -1)
+    result = _plain(params | {"lhs_dilation": (1,) * rank, "padding": tuple(padding)}, image, parts)
+    counts, order = result.shape[1:-1], (n for axis in range(1, rank + 1) for n in (axis, axis + rank))
+    result = result.reshape(len(image), *counts, *spreads, -1).transpose(0, *order, -1)
+    return result.reshape(len(image), *np.multiply(counts, spreads), -1)[:, *map(slice, extent)]
+
+
+def _depthwise(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """XLA has no fast kernel for groups. With one channel in each, this is a sum of shifted images."""
+    extent = _extent(image.shape, kernel.shape, params)
+    views = _shifted(params, image, kernel.shape[:-2], params["rhs_dilation"], extent, params["window_strides"])
+    return reduce(lax.add, (view * tap for view, tap in zip(views, kernel.reshape(len(views), -1), strict=True)))
+
+
+def _depthwise_kernel_gradient(params: Params, image: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """Here the image has its channels first and its examples last, and the cotangent stands for a huge kernel."""
+    extent, window = _extent(image.shape, cotangent.shape, params), cotangent.shape[:-2]
+    image, cotangent = image.swapaxes(0, -1), jnp.moveaxis(cotangent, -2, 0)
+    views = _shifted(params, image, extent, params["window_strides"], window, params["rhs_dilation"])
+    return jnp.stack([(view * cotangent).sum(range(image.ndim - 1)) for view in views]).reshape(1, *extent, -1)
+
+
+def _shifted(
+    params: Params,
+    image: jax.Array,
+    counts: Sequence[int],
+    steps: Sequence[int],
+    lengths: Sequence[int],
+    strides: Sequence[int],
+) -> list[jax.Array]:
+    """Views of the padded image: `counts` of them along each axis, which start `steps` apart."""
+    padding = [(*sides, spread - 1) for sides, spread in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    padded = lax.pad(image, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
+    starts = (np.multiply(position, steps) for position in np.ndindex(*counts))
+    spans = (np.array(lengths) - 1) * strides + 1
+    return [padded[:, *map(slice, start.tolist(), (start + spans).tolist(), strides)] for start in starts]
