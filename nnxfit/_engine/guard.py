@@ -19,7 +19,8 @@ from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.types import Leaf
 from nnxfit._engine.explicit import Changes
 
-_MOST_BYTES_KEPT = 16 * 2**20
+_MOST_BYTES_KEPT = 64 * 2**20
+_LESS_ON_AN_ACCELERATOR = 4  # whose weights must be copied to the host to be checked
 
 
 class Weights(NamedTuple):
@@ -60,8 +61,9 @@ class Weights(NamedTuple):
         )
 
 
-def is_small(changes: Changes) -> bool:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in changes.values()) <= _MOST_BYTES_KEPT
+def is_small(changes: Changes, *, on_cpu: bool) -> bool:
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in changes.values())
+    return size * (1 if on_cpu else _LESS_ON_AN_ACCELERATOR) <= _MOST_BYTES_KEPT
 
 
 def _ruined(old: jax.Array, new: jax.Array) -> jax.Array:

@@ -128,7 +128,8 @@ class Runner:
         if self.guards is None:
             # Weights that are split over processes could only be checked by gathering them after each call.
             are_at_hand = all(each.is_fully_addressable or each.is_fully_replicated for each in shardings)
-            self.guards = self._weights is not None and not (is_small(changes) and are_at_hand)
+            is_kept = are_at_hand and is_small(changes, on_cpu=self.layout.on_cpu)
+            self.guards = self._weights is not None and not is_kept
         if self._weights is None or not self.guards:
             return changes, entry
         changes, ruins = self._weights.guarded(state, changes, (failed_at > 0) | ~entry.finite)
