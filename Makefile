@@ -10,8 +10,9 @@ quickstart: $(VENV)/.examples
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m "not slow"
 
-# The examples, the code in the docs and the results on Fashion-MNIST. Needs Debian's dataset-fashion-mnist,
-# or FASHION_MNIST set to a folder of its IDX files.
+# The longer tests, the examples and the code in the docs. They download some models from the Hugging Face Hub, and
+# need Debian's fortunes and dataset-fashion-mnist (or FASHION_MNIST set to a folder of its IDX files). The tests of
+# buckets are skipped unless SeaweedFS's `weed` is on the PATH.
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m slow
 
@@ -31,6 +32,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/real_models.py
 	$(BIN)/python benchmarks/run.py
 
 $(BIN)/python:

@@ -18,6 +18,12 @@ OPERATIONS = {
         lambda w: jax.lax.conv_general_dilated(IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
         (3, 3, 32, 64),
     ),
+    "depthwise convolution": (
+        lambda w: jax.lax.conv_general_dilated(
+            IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=32
+        ),
+        (3, 3, 1, 32),
+    ),
     "transposed convolution": (lambda w: jax.lax.conv_transpose(IMAGES[:8], w, (2, 2), "SAME"), (3, 3, 32, 32)),
     "max pooling": (lambda x: nnx.max_pool(x, (2, 2), (2, 2)), (32, 28, 28, 32)),
     "mean pooling": (lambda x: nnx.avg_pool(x, (2, 2), (2, 2)), (32, 28, 28, 32)),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import doctest
-import importlib
 import inspect
 import re
 
@@ -95,11 +94,9 @@ def test_docstring_has_the_arguments_the_result_and_an_example(name):
 
 
 @pytest.mark.parametrize("name", [case(name) for name in DOCUMENTED])
-def test_docstring_example_gives_the_result_that_it_shows(name, monkeypatch, request):
+def test_docstring_example_gives_the_result_that_it_shows(name, monkeypatch):
     if name == "nnxfit.data.load":  # TFDS otherwise looks for a set's description in its public bucket
         monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
-    if name == "nnxfit.loggers.WandB":  # W&B's service process would outlive the test, and keep its folder
-        request.addfinalizer(importlib.import_module("wandb").teardown)
     example, report = example_of(name), []
     assert not any(line.options.get(doctest.SKIP) for line in example.examples)
     result = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example, out=report.append)

@@ -15,6 +15,7 @@ from nnxfit.models._resnet import Layer, Preprocessing, ResNet
 from nnxfit.models._transformers import BERT, GPT2, Sizes
 
 
+@pytest.mark.slow
 def test_a_process_without_flax_runs_the_file_at_any_batch_size():
     x, y = blobs()
     model = bare_fit(ConvNet(), (x, y), num_epochs=2).model

@@ -62,6 +62,7 @@ def test_sums_stay_exact_past_float32():
     assert found == {"total": 2**24 + 3000}
 
 
+@pytest.mark.slow
 def test_metric_objects_reset_for_each_row():
     seen = nnx.metrics.Average()
 

@@ -16,6 +16,7 @@ def test_the_suggestion_lies_below_the_rate_at_which_sgd_diverges():
     np.testing.assert_array_equal(found.plot("range.png").axes[0].lines[0].get_ydata(), found.losses)
 
 
+@pytest.mark.slow
 def test_it_leaves_no_trace():
     model = Net(stateful=True)
     assert 1e-3 < find_lr(model, blobs(200), batch_size=50).suggestion <= 1

@@ -54,6 +54,7 @@ def test_auroc_of_more_scores_than_it_stores(kind, in_order):
     assert auroc_of(scores[order], labels[order]) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_auroc_of_classes_is_one_against_the_rest_and_of_tags_their_mean():
     logits, labels = classified((60,))
     probabilities = scipy.special.softmax(logits.astype(float), axis=1)
@@ -79,6 +80,7 @@ def reported(logits, labels):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "batch_size", "weighted"), [((6, 4, 4), 4, False), ((12, 8), 6, True)])
 def test_pixels_and_tokens_count_as_they_do_in_the_loss(shape, batch_size, weighted):
     logits, labels = classified(shape)

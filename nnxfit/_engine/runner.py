@@ -31,7 +31,7 @@ class Runner:
     Attributes:
         accumulator: None until the step has been traced.
         looped: whether calls hold a loop over steps. One form serves a whole run, since the two differ in their bits.
-        guards: whether the state is too large to keep, so that the step guards the weights. Known once it is traced.
+        guards: whether each step checks its new weights, because the earlier state is not kept. None until traced.
     """
 
     def __init__(self, step: Step, check: Check | None, layout: Layout, watch: Stopwatch) -> None:

@@ -38,7 +38,7 @@ class Compared(NamedTuple):
     counted: jax.Array
 
 
-# What the job knows and a metric cannot see: (left out classes, whether labels are tags). JAX's caches heed it.
+# What a metric cannot see: (the classes that are left out, whether labels are tags). It is in JAX's cache keys.
 _known = jax.make_user_context(default_value=((), False))
 
 

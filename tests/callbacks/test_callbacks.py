@@ -57,6 +57,7 @@ def test_each_period_fires_at_the_first_step_that_reaches_it(seed):
         assert seen[unit] == [s for s in steps[np.diff(counter // amounts[unit], prepend=0) > 0] if s >= after]
 
 
+@pytest.mark.slow
 def test_an_endless_stream_ends_by_steps_or_by_seconds_and_the_last_step_is_scored():
     run = bare_fit(Net(), itertools.cycle(BATCHES[:3]), TEST, until=Period(steps=11), eval_freq=Period(steps=4))
     assert [row["step"] for row in run.history if "test/loss" in row] == [4, 8, 11]
@@ -149,6 +150,7 @@ def test_a_stop_from_a_callback_is_scored_and_kept():
     assert len(run.history) == 1 and {"train/loss", "test/loss"} <= set(run.history[0])
 
 
+@pytest.mark.slow
 def test_what_a_callback_changes_is_trained_on():
     def change(model):
         model.head.kernel[...] *= 0.5
@@ -169,6 +171,7 @@ def test_what_a_callback_changes_is_trained_on():
     assert_same(model, plain, 1e-5)
 
 
+@pytest.mark.slow
 def test_calling_the_model_in_a_callback_disturbs_nothing_and_what_it_keeps_stays_valid():
     kept = []
     look = Callback(lambda run: kept.append((run.model(TEST[0]), run.model.head.kernel[...])), every=1)
@@ -177,6 +180,7 @@ def test_calling_the_model_in_a_callback_disturbs_nothing_and_what_it_keeps_stay
     assert not np.array_equal(kept[0][1], kept[1][1]) and not watched.dropout.deterministic
 
 
+@pytest.mark.slow
 def test_the_best_is_what_was_scored_even_if_a_callback_then_changes_it():
     def ruin(run):
         run.model.head.kernel[...] *= 0
@@ -195,6 +199,7 @@ def test_a_callback_can_set_an_injected_learning_rate():
     assert [row["train/learning_rate"] for row in run.history] == [1, 0.5, 0.25]
 
 
+@pytest.mark.slow
 def test_further_sets_have_their_own_names_periods_and_limits():
     quick = Evaluate(lambda: itertools.cycle(in_batches(TEST, 8)), every=Period(steps=3), name="quick", max_batches=2)
     run = bare_fit(Net(), BATCHES, TEST, num_epochs=2, callbacks=[quick], best=Best("quick/loss"))

@@ -208,6 +208,7 @@ def test_no_flipped_bit_changes_what_a_manifest_says(tmp_path):
         assert {key: about[key] for key in expected} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_writing_and_reading_hold_no_second_copy(tmp_path):
     def added_at_peak(work):

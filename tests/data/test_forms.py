@@ -129,6 +129,7 @@ def test_pytorch():
         train(torch.utils.data.DataLoader(dataset, 16), 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_batches_of_any_sizes_in_any_order(seed):
     edges = np.cumsum(np.random.default_rng(seed).choice([1, 2, 5], 9))

@@ -51,6 +51,7 @@ def test_the_loop_over_microbatches_has_a_constant_bound(accelerator, lowered):
         assert re.search(r"(%\w+) = stablehlo.constant dense<4>.*compare +LT, %\w+, \1\b", condition, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_any_grouping_gives_the_same_bits_from_one_program_for_each_shape(accelerator):
     def train(**changes):
         return bare_fit(Net(stateful=True, width=7), DATA, DATA[:2], optax.adam(0.01), num_epochs=2, **changes)

@@ -60,6 +60,7 @@ def train(job, *callbacks, **changes):
     return quiet_fit(train_ds=DATA, test_ds=TEST, resume=True, **arguments | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_the_engines_agree_and_the_plain_one_resumes_bit_for_bit(job):
     fast = train(job, log_name="fast")
@@ -94,6 +95,7 @@ def test_a_mistake_shows_before_the_first_step():
         train("convolution", engine="fast")
 
 
+@pytest.mark.slow
 def test_debug_nans_lets_a_healthy_run_pass_and_names_the_operation_of_another():
     def ruined(model, batch, clock):
         return objective(model, batch, clock) + jnp.log(3.0 - clock.step)
@@ -104,6 +106,7 @@ def test_debug_nans_lets_a_healthy_run_pass_and_names_the_operation_of_another()
             bare_fit(Net(), DATA, None, optax.sgd(0.1), batch_size=10, train_step=gradient_step(ruined))
 
 
+@pytest.mark.slow
 def test_a_jax_that_is_too_new_gets_the_plain_engine_and_no_look_inside(monkeypatch, capsys):
     expected = bare_fit(Net(), DATA, TEST, optax.sgd(0.1), cross_entropy, 2)
     monkeypatch.setattr(jaxprs, "_NEWEST_KNOWN", (0, 0, 0))
@@ -128,6 +131,7 @@ def test_a_jax_that_is_too_new_gets_the_plain_engine_and_no_look_inside(monkeypa
     assert_same(half.model, run.model, 2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partitionable", [True, False])
 def test_a_program_is_not_shared_across_jaxs_settings(partitionable):
     def draw(model, batch):

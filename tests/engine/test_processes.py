@@ -15,7 +15,11 @@ from s3_server import free_ports
 
 import nnxfit
 
-pytestmark = [pytest.mark.filterwarnings("ignore:The run's JAX version"), pytest.mark.xdist_group("processes")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The run's JAX version"),
+    pytest.mark.xdist_group("processes"),
+]
 
 
 def launch(scenario, folder=Path()):
@@ -119,7 +123,6 @@ def test_sigterm_to_one_stops_both_at_one_step_and_one_process_resumes():
     assert_like({"history": resumed.history, "weights": weights(resumed.model)}, unbroken)
 
 
-@pytest.mark.slow
 def test_a_second_job_with_the_same_compilation_cache_and_no_coordinator_does_not_hang(monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path("cache").resolve()))
     for folder in map(Path, ("first", "second")):
@@ -131,7 +134,6 @@ def test_a_second_job_with_the_same_compilation_cache_and_no_coordinator_does_no
     assert not list(Path("cache").glob("*nnxfit_steps*"))
 
 
-@pytest.mark.slow
 def test_a_killed_worker_fails_the_other_and_the_run_resumes():
     codes, _ = launch("SIGKILL")
     assert codes[1] == -signal.SIGKILL and codes[0] != 0

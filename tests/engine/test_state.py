@@ -34,6 +34,7 @@ def copies_of_a_kernel(width):
     return sum(array.shape == (6, width) for array in jax.live_arrays())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["auto", "nnx.jit"])
 def test_the_arrays_exist_once_and_are_freed_without_a_full_collection(engine):
     counts, width = [], 77 + len(engine)
@@ -63,6 +64,7 @@ def test_frozen_arrays_are_never_copied():
     assert model.hidden.kernel.get_value().unsafe_buffer_pointer() == frozen
 
 
+@pytest.mark.slow
 def test_the_users_own_reference_works_in_a_callback_and_in_a_loader():
     model, plain, kept, in_loader = Net(stateful=True), Net(stateful=True), [], []
 

@@ -150,6 +150,7 @@ def test_an_iterator_that_runs_dry_keeps_the_first_epoch():
     assert_same(nnxfit.load_ckpt(Net()), one_epoch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_call", [1, None])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_loss_that_is_not_finite_names_its_step_and_spares_the_best(steps_per_call, poison):
@@ -171,6 +172,7 @@ def test_a_loss_that_is_not_finite_names_its_step_and_spares_the_best(steps_per_
     assert nnxfit.evaluate(nnxfit.load_ckpt(Net()), DATA)["loss"] == pytest.approx(run.best.value)
 
 
+@pytest.mark.slow
 def test_weights_that_turn_nan_in_the_last_update_are_not_kept():
     with pytest.raises(FloatingPointError, match="NaN after step 1"):
         quiet_fit(Net(), DATA, DATA, optax.sgd(np.nan), eval_step=nnxfit.eval_step, until=Period(steps=1))

@@ -30,10 +30,9 @@ from nnxfit.data import Batches
 
 X, Y = DATA = blobs(64)
 BATCHES = in_batches(DATA, 8)
-slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["small", pytest.param("large", marks=slow)])
+@pytest.fixture(params=["small", pytest.param("large", marks=pytest.mark.slow)])
 def is_small(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(guard, "_MOST_BYTES_KEPT", 0)
@@ -58,7 +57,8 @@ class Log(nnx.Module):
         return jnp.log(jnp.abs(x))
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"engine": "nnx.jit"}, marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"engine": "nnx.jit"}])
 def test_nan_in_the_data_names_the_step_and_the_example(is_small, options, capsys):
     data = Batches(with_value(np.nan, (41, 2)), 8, seed=3)
     step, row = next((i + 1, np.isnan(x).any(1).argmax()) for i, (x, _) in enumerate(data) if np.isnan(x).any())
@@ -87,7 +87,7 @@ def test_an_exploding_rate_is_named_at_the_step_of_a_plain_loop():
     assert step > 8 and f"at step {step}.\nThe weights have exploded: kernel" in message and "Lower the" in message
 
 
-@slow
+@pytest.mark.slow
 def test_an_exploding_rate_is_named_although_the_loss_masks_nan_targets():
     def loss_fn(outputs, targets):
         return (jnp.where(jnp.isnan(targets), 0, outputs - jnp.nan_to_num(targets)) ** 2).mean()
@@ -96,7 +96,7 @@ def test_an_exploding_rate_is_named_although_the_loss_masks_nan_targets():
     assert "The weights have exploded" in failure_of(linear(), data, optax.sgd(10.0), loss_fn=loss_fn)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [2, 3, 8], ids=["within a call", "at the end of a call", "at the end of the run"])
 def test_a_gradient_at_fault_names_its_parameter_under_the_users_own_jit(at, is_small):
     @nnx.jit
@@ -126,7 +126,7 @@ def test_a_ruined_weight_that_no_later_batch_uses_is_found_at_its_step(is_small)
     assert "after step 3.\nA gradient is at fault: the loss is finite, and the gradient of table" in message
 
 
-@slow
+@pytest.mark.slow
 def test_the_loss_the_update_and_a_models_own_code_are_told_apart():
     class Inline(Net):
         def __call__(self, x):
@@ -140,6 +140,7 @@ def test_the_loss_the_update_and_a_models_own_code_are_told_apart():
     assert "after step 5.\nThe update is at fault" in message
 
 
+@pytest.mark.slow
 def test_apply_if_finite_skips_and_counts_up_to_its_limit(is_small):
     def loss_fn(logits, labels):
         return cross_entropy(logits, labels), {"rows": metrics.tally(nnx.metrics.Average(), values=labels * 1.0)}
@@ -162,7 +163,7 @@ def test_apply_if_finite_skips_and_counts_up_to_its_limit(is_small):
         assert "at step 4.\nThe data" in message and "2 in a row" in message
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [None, lambda logits, labels: -jnp.log(logits[:, 0] ** 2 + labels + 200).mean()])
 def test_debug_nans_lets_padding_and_weights_pass(loss_fn):
     def eval_step(model, batch):
@@ -182,6 +183,7 @@ def norms(name, arrays):
     return {name: of("")} | {f"{name}/{layer}": of(layer) for layer in ("head", "hidden", "norm")}
 
 
+@pytest.mark.slow
 def test_watch_equals_a_plain_loop_changes_no_bit_and_resumes(is_small):
     def train(*callbacks, **options):
         return quiet_fit(Net(stateful=True), BATCHES, None, optax.adam(0.01), None, 2, callbacks=callbacks, **options)
@@ -218,7 +220,7 @@ def test_watch_equals_a_plain_loop_changes_no_bit_and_resumes(is_small):
         assert last.bucket[-30:] == np.histogram(values, 30)[0].tolist()
 
 
-@slow
+@pytest.mark.slow
 def test_watch_follows_two_optimizers_at_the_end_of_each_epoch():
     def train_step(model, optimizers, batch, clock):
         return {name: gradient_step(objective)(model[name], each, batch, clock) for name, each in optimizers.items()}

@@ -70,6 +70,7 @@ def test_a_finished_run_whose_model_is_gone_is_refused():
         train()
 
 
+@pytest.mark.slow
 def test_old_weights_never_get_new_hparams():
     def label(run):
         return json.loads((run.log_dir / "hparams.json").read_text())
@@ -86,6 +87,7 @@ def test_old_weights_never_get_new_hparams():
     assert label(train(optax.sgd(lambda _: 0.5), 4, hparams={"lr": 0.5, "width": 8})) == label(longer)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_injected_rate_changes_when_the_script_does_and_not_otherwise():
     def halve(run):
@@ -101,6 +103,7 @@ def test_an_injected_rate_changes_when_the_script_does_and_not_otherwise():
     assert rates(train(injected(0.3), 4)) == pytest.approx([0.2, 0.1, 0.3, 0.3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("advice", [optax.sgd(0.01), optax.chain(optax.clip_by_global_norm(1), optax.adam(0.01))])
 def test_after_a_divergence_the_advice_works(advice):
     with pytest.raises(FloatingPointError, match="Lower the learning rate, clip gradients"):
@@ -155,6 +158,7 @@ def test_after_a_signal_no_loader_is_waited_on_and_no_error_is_swallowed():
         train(log_name="bug", callbacks=[Callback(lambda run: terminate(run) or {}["x"], every=1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs_in", ["training", "scoring"])
 def test_a_hung_loader_can_be_interrupted_and_the_run_resumes(hangs_in):
     calls = []

@@ -70,6 +70,7 @@ def send(number, step):
     return Callback(lambda run: run.step == step and os.kill(os.getpid(), number), every=Period(steps=step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 7, 10, 28], ids=["mid-epoch", "epoch's end", "evaluation", "last step"])
 def test_a_failing_callback_leaves_a_run_that_resumes_bit_for_bit(step):
     with pytest.raises(Crash):
@@ -124,6 +125,7 @@ class Flaky:
         return DATA[0][i], DATA[1][i]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["examples", "grain"])
 def test_a_failing_loader_resumes_without_replay(form):
     def run(examples, **changes):
@@ -163,6 +165,7 @@ def test_a_list_with_empty_batches_resumes_in_the_right_place():
     assert_same_run(train(data=batches, batch_size=None), train(name="unbroken", data=batches, batch_size=None))
 
 
+@pytest.mark.slow
 def test_patience_callback_state_and_partial_metric_objects_are_kept():
     class Counter:
         def __init__(self):
@@ -206,6 +209,7 @@ def test_a_finished_run_returns_at_once_and_more_epochs_extend_it():
     assert_same_run(extended, train(name="unbroken", eval_freq=1))
 
 
+@pytest.mark.slow
 def test_a_best_from_beyond_the_resume_point_stays_until_it_is_beaten():
     def run(slope, **changes):
         tx = optax.sgd(lambda step: slope * 0.05 + 0.0 * step)
@@ -225,6 +229,7 @@ def test_a_changed_metric_is_refused():
         train(best=None, eval_step=lambda model, batch: {"top1": 1.0})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:train_ds cannot seek")
 def test_a_loader_whose_batch_sizes_vary_resumes():
     batches = [blobs(size) for size in (8, 5, 2)]
@@ -289,6 +294,7 @@ def damage(point):
     largest.write_bytes(largest.read_bytes()[:-9])
 
 
+@pytest.mark.slow
 def test_a_damaged_point_falls_back_to_the_one_before_and_logs_each_step_once():
     with pytest.raises(Crash):
         train(Checkpoint(every=Period(steps=9)), crash_at(16))
@@ -328,6 +334,7 @@ def test_slow_saves_are_spaced_to_a_small_share_of_the_run():
     assert 0.02 < 4 * len(saved) / now[0] < 0.05
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_raised_and_damages_nothing():
     wide = {"best": None, "log_dir": None}
     first = train(model=Net(stateful=True, width=4000), num_epochs=1, **wide)
@@ -365,6 +372,7 @@ def test_a_moved_project_resumes_and_reopens():
     ] == resumed.history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mlp", "conv"])
 def test_killed_processes_resume_bit_for_bit(model):
     assert "4 kills" in python(ROOT / "tests/fit/kills.py", "--kills", 4, "--model", model)

@@ -48,6 +48,7 @@ def test_ends_with_the_weights_of_a_plain_loop(make, steps_per_call):
     assert run.metrics["test/loss"] == pytest.approx(numpy_scores(plain(TEST[0]), TEST[1])["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_grouping_steps_changes_no_bit():
     runs = [
         bare_fit(Net(stateful=True), DATA, TEST, num_epochs=2, batch_size=4, steps_per_call=n, callbacks=callbacks)
@@ -92,6 +93,7 @@ class Counting(nnx.Module):
         return self.head(x) * self.temperature[...]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Recurrent, Tied, Counting])
 def test_unusual_models_train_as_in_a_plain_loop_and_load_back(make):
     model, plain = make(), make()
@@ -146,6 +148,7 @@ def test_arrays_that_the_user_holds_survive_donation():
     np.testing.assert_array_equal(held["head"]["kernel"], copy["['head']['kernel'].value"])
 
 
+@pytest.mark.slow
 def test_a_run_traces_each_shape_once_whatever_its_epochs_and_periods():
     traced = []
 
@@ -176,6 +179,7 @@ def test_a_run_traces_each_shape_once_whatever_its_epochs_and_periods():
     assert compiled in (["jit(nnxfit_steps)"] * 4, ["jit(nnxfit_probe)"] + ["jit(nnxfit_steps)"] * 4)
 
 
+@pytest.mark.slow
 def test_regression_keeps_the_lowest_loss_and_reports_no_accuracy():
     x = DATA[0]
     y = x @ np.arange(6.0) / 6
@@ -185,6 +189,7 @@ def test_regression_keeps_the_lowest_loss_and_reports_no_accuracy():
     assert np.mean((nnxfit.load_ckpt(linear(6, 1))(x)[:, 0] - y) ** 2) == pytest.approx(run.best.value, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss_fn",
     [
@@ -203,6 +208,7 @@ def test_every_form_of_loss_fn_trains_alike(loss_fn):
     assert [row.get("train/epoch", row["epoch"]) for row in run.history] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("known_length", [True, False])
 def test_the_default_optimizer_warms_up_and_decays(known_length):
     batches = in_batches(DATA, 5)
@@ -212,6 +218,7 @@ def test_the_default_optimizer_warms_up_and_decays(known_length):
     assert run.history[-1]["train/loss"] < 0.6 * run.history[0]["train/loss"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_holds_only_the_best_and_a_second_leaves_it_alone():
     first = quiet_fit(Net(), DATA, TEST, optax.adam(0.3), num_epochs=8, log_name="a b_[1]")
     second = quiet_fit(Net(seed=3), DATA, TEST, num_epochs=1, log_name="a b_[1]")
@@ -229,6 +236,7 @@ def test_without_folders_nothing_is_written_or_printed(capsys):
     assert run.best.path is None and run.status == "finished"
 
 
+@pytest.mark.slow
 def test_under_disable_jit_the_step_sees_values_once_each():
     seen = []
 
@@ -244,6 +252,7 @@ def test_under_disable_jit_the_step_sees_values_once_each():
     assert eager.history == [pytest.approx(row, rel=1e-5) for row in compiled.history]
 
 
+@pytest.mark.slow
 def test_with_64_bit_floats():
     with jax.enable_x64():
         data = (DATA[0].astype(np.float64), DATA[1])

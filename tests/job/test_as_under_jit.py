@@ -77,6 +77,7 @@ class Fourier(nnx.Module):
         return self.head(jnp.fft.ifft(jnp.fft.fft(x) * self.filter[...]).real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [with_a_key, with_another_model, Declared, NoPytree, Scanned])
 def test_trains_as_in_a_plain_loop_and_resumes(make):
     def train(model, *callbacks):

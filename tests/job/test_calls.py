@@ -68,6 +68,7 @@ WITH_DROPOUT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_DROPOUT)
 def test_noise_is_new_in_each_step_and_off_in_scoring(name):
     model = model_with(WITH_DROPOUT[name])
@@ -82,6 +83,7 @@ def test_noise_is_new_in_each_step_and_off_in_scoring(name):
     np.testing.assert_allclose(exported(model, X[:4], X), logits, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_keys_follow_the_seed_and_a_resumed_run_gets_the_same_ones():
     def train(*callbacks, **changes):
         model = model_with(WITH_DROPOUT["train"])
@@ -103,6 +105,7 @@ def test_a_model_that_always_samples_gets_keys_in_scoring_too():
     np.testing.assert_array_equal(predict(model, X, batch_size=16), outputs)
 
 
+@pytest.mark.slow
 def test_a_model_that_holds_its_streams_keeps_using_them():
     def build(**own):
         return nnx.Sequential(linear(6, 6), nnx.Dropout(0.5, **own), linear())
@@ -209,6 +212,7 @@ SEVERAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEVERAL)
 def test_several_inputs(name):
     call, data, inputs = SEVERAL[name]
@@ -224,6 +228,7 @@ def test_several_inputs(name):
     np.testing.assert_allclose(exported(model, head(inputs, 4), inputs), logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_find_lr_calls_the_model_as_fit_does():
     model = model_with(lambda self, a, b, train, rngs: two(self, self.dropout(a, rngs=rngs), 0 * b))
     found = nnxfit.find_lr(model, {"a": X, "b": OTHER, "y": Y}, steps=40, low=1e-3)
@@ -249,6 +254,7 @@ def test_a_call_that_cannot_be_made_is_refused_by_name(call, data, message):
         bare_fit(model_with(call) if call else nnx.Dict(layer=linear()), data, num_epochs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "name"),
     [
@@ -282,6 +288,7 @@ def test_the_banner_describes_the_job(capsys):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", [lambda a, b: {"kind": a, "odd": b}, lambda a, b: (a, b)], ids=["named", "tuple"])
 def test_several_outputs_with_the_default_loss(container):
     def build():
@@ -363,6 +370,7 @@ def test_attention_whose_decode_is_left_open():
     )
 
 
+@pytest.mark.slow
 def test_the_natural_gradient_step_calls_the_model_in_the_same_way():
     def optimizer():
         return optax.chain(nnxfit.optim.precondition(nnxfit.optim.diagonal_fisher()), optax.sgd(0.1))

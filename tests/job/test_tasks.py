@@ -43,6 +43,7 @@ def masked_mean(pad):
     return loss_fn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [None, nnxfit.loss_fn, each_loss, cross_entropy, masked_mean(-100)])
 def test_labels_of_minus_100_are_left_out_in_training_and_scoring(loss_fn):
     model, plain, data = linear(6, 4), linear(6, 4), (TOKENS, np.where(REAL, TOKEN_LABELS, -100))
@@ -78,6 +79,7 @@ def test_a_label_that_is_no_class_and_that_the_loss_counts_is_named():
         evaluate(linear(6, 200), late, loss_fn=cross_entropy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pad", "classes"), [(0, 4), (4, 5), (4, 4), (255, 4), (-1, 4), (3000, 6000)])
 @pytest.mark.parametrize("as_objective", [False, True])
 def test_what_the_loss_leaves_out_is_left_out_of_every_class_metric(pad, classes, as_objective):
@@ -146,6 +148,7 @@ def test_a_loss_that_shifts_its_labels_gets_no_accuracy_on_the_unshifted_ones():
     assert list(found) == ["loss"]
 
 
+@pytest.mark.slow
 def test_an_accuracy_that_the_user_asks_for_by_name_is_reported():
     def ordinal(logits, labels):
         return (jax.nn.softmax(logits) @ jnp.arange(3.0) - labels) ** 2
@@ -193,6 +196,7 @@ def test_tags_of_minus_100_are_left_out(columns, loss_fn):
     assert evaluate(model, (X, tags), loss_fn=loss_fn, batch_size=16) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_padding_is_left_out_beside_a_penalty_and_among_several_outputs():
     def loss_fn(outputs, labels):
         logits, activity = outputs
@@ -220,6 +224,7 @@ def test_an_iterator_whose_first_batch_must_decide_says_so():
         evaluate(linear(), iter(in_batches((X, TAGS))), loss_fn=optax.sigmoid_binary_cross_entropy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"loss_fn": cross_entropy}, {"eval_step": objective}])
 def test_the_job_is_worked_out_under_disable_jit_too(how):
     with jax.disable_jit():
@@ -287,6 +292,7 @@ def with_f1(logits, labels):
     return cross_entropy(logits, labels), {"f1": metrics.macro_f1(logits, labels), "top": logits.max(-1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [None, each_loss, with_f1])
 def test_sample_weight_weights_the_loss_the_metrics_and_the_gradient(loss_fn):
     model, plain, data = linear(), linear(), {"x": X, "y": Y, "sample_weight": WEIGHTS[:, None]}
@@ -411,6 +417,7 @@ def test_a_mean_whose_shapes_do_not_agree_names_both():
         assert evaluate(linear(), data, step(count))["size"] == pytest.approx(X[Y > 0].mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_objective_may_be_an_object_that_has_no_hash_and_an_optional_clock():
     @dataclass
     class Scaled:
@@ -423,6 +430,7 @@ def test_an_objective_may_be_an_object_that_has_no_hash_and_an_optional_clock():
     assert run.metrics["test/loss"] == pytest.approx(2 * numpy_scores(run.model(X), Y)["loss"])
 
 
+@pytest.mark.slow
 def test_evaluate_scores_an_objective_as_fit_does():
     def penalised(model, batch, clock):
         return objective(model, batch, clock) + clock.progress, {"epoch": clock.epoch}

@@ -12,6 +12,7 @@ DATA = blobs(48)
 BATCHES = in_batches(DATA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("debias", "accumulate", "dtype"),
     [(True, 1, jnp.float32), (False, 1, jnp.float32), (True, 2, jnp.float32), (True, 1, jnp.bfloat16)],
@@ -61,6 +62,7 @@ def test_schedule_free_is_scored_and_kept_at_its_evaluation_weights():
     assert run.best.value == evaluate(load_ckpt(Net()), DATA)["loss"] != evaluate(model, DATA)["loss"]
 
 
+@pytest.mark.slow
 def test_the_average_resumes_and_is_kept_without_a_test_set():
     def train(name, *callbacks):
         return quiet_fit(

@@ -82,6 +82,7 @@ def test_too_little_is_said():
         privacy.audit(print, None, num_models=4)
 
 
+@pytest.mark.slow
 def test_models_that_memorise_noise_are_caught():
     random = np.random.default_rng(0)
     x, y = data = random.standard_normal((120, 6)), random.integers(3, size=120)

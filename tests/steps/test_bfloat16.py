@@ -50,6 +50,7 @@ def test_on_a_gpu_every_product_takes_and_gives_bfloat16():
     assert not re.search(r"stablehlo\.(exponential|rsqrt|log|reduce)\b.*bf16", text)
 
 
+@pytest.mark.slow
 def test_training_follows_float32_and_the_weights_stay_float32():
     half, full = (
         bare_fit(ConvNet(), DATA, None, optax.sgd(0.1), num_epochs=3, train_step=step)
@@ -123,6 +124,7 @@ def test_outer_products_and_layers_that_ask_for_it_keep_float32():
     jax.tree.map(np.testing.assert_array_equal, mixed_precision(angles)(*arrays), angles(*arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_graph_gets_the_gradient_that_casts_by_hand_give(seed):
     def network(product, kernels, x):

@@ -42,6 +42,7 @@ def lowered(step, model, batch):
     return jax.jit(pure).lower(state, batch)
 
 
+@pytest.mark.slow
 def test_a_penalty_on_the_weights_equals_weight_decay_and_is_scored_with_accuracy():
     def penalised(model, batch, clock):
         return objective(model, batch, clock) + 0.05 * optax.tree.norm(nnx.state(model), squared=True)
@@ -92,6 +93,7 @@ def test_a_token_weighted_loss_is_a_mean_over_tokens_even_where_a_batch_has_none
     assert run.metrics["train/loss"] == pytest.approx(expected) == run.metrics["test/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [2, 5, 100])
 @pytest.mark.parametrize(
     ("loss", "data"), [(objective, DATA), (masked, {"x": X, "mask": MASK})], ids=["mean", "tokens"]
@@ -125,6 +127,7 @@ def test_microbatches_need_less_memory():
     assert split < whole / 4
 
 
+@pytest.mark.slow
 def test_microbatches_advance_random_streams_and_refuse_batch_statistics():
     step, model = gradient_step(objective, microbatches=3), Net(stateful=True)
     with pytest.raises(ValueError, match="BatchNorm at norm"):
@@ -186,6 +189,7 @@ def test_frozen_weights_and_their_statistics_stay_bit_identical_and_have_no_opti
     assert_same(model, plain, 1e-5)
 
 
+@pytest.mark.slow
 def test_lora_trains_the_adapters_alone():
     def build():
         return nnx.LoRALinear(

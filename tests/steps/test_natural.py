@@ -25,6 +25,7 @@ def two_errors(outputs, labels):
     return sum(jnp.mean((y - 1) ** 2) for y in outputs.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "labels", "loss", "step"),
     [
@@ -52,6 +53,7 @@ def test_the_samples_covariance_is_the_gauss_newton_matrix(make, labels, loss, s
     assert np.linalg.norm(run.optimizer.opt_state[0].estimate[...] - exact) < 0.04 * np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "factors"), [(1, [0, 1, 2, 3]), (2, [0, 1, 1, 2])])
 def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
     counting = Preconditioner(lambda p: jnp.zeros(()), lambda u, n: optax.tree.scale(n, u), lambda sample, n: n + 1)
@@ -89,6 +91,7 @@ def test_the_preconditioners_against_dense_numpy(shape, block_size):
     np.testing.assert_allclose(found["bias"], update["bias"] / (mean(lambda g, b: b**2) + damping), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "preconditioner", [diagonal_fisher(damping=0.01), kronecker_fisher(damping=0.01, invert_every=5)]
 )

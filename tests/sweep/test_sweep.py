@@ -34,6 +34,7 @@ def built():
     return Path("built").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_runs_equal_those_done_alone_and_are_ranked():
     table = run_sweep()
     assert [row["hparams"] for row in table.rows] == [{"lr": 0.03}, {"lr": 0.01}, {"lr": 1e-3}]
@@ -51,6 +52,7 @@ def test_runs_equal_those_done_alone_and_are_ranked():
     assert table.plot("sweep.png").axes[0].get_yticklabels()[0].get_text() == "lr=0.03"
 
 
+@pytest.mark.slow
 def test_seeds_subsets_and_numbers_compile_once():
     def build(hparams):
         subset = blobs(hparams["examples"], seed=hparams["seed"])
@@ -67,6 +69,7 @@ def test_seeds_subsets_and_numbers_compile_once():
     assert len(table.runs) == 8 and compiled.count("jit(nnxfit_steps)") == 2  # training, and evaluation
 
 
+@pytest.mark.slow
 def test_a_second_call_does_only_what_is_new_and_a_diverged_run_is_recorded():
     first = run_sweep([np.inf, 0.01])
     files = set(Path().rglob("*"))
@@ -80,6 +83,7 @@ def test_a_second_call_does_only_what_is_new_and_a_diverged_run_is_recorded():
         sweep(lambda hparams: build(hparams), {"lr": [0.01]}, DATA, TEST, **ARGUMENTS)
 
 
+@pytest.mark.slow
 def test_a_run_with_a_damaged_record_is_done_again_once():
     first = run_sweep([0.01])
     (first.runs[0][1].ckpt_dir / "run.json").write_text('{"format": 1, "log_na')
@@ -116,6 +120,7 @@ def test_a_random_key_may_be_a_setting():
     assert json.loads((run.log_dir / "hparams.json").read_text())["key"] == jax.random.key_data(key).tolist()
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_midway_gives_the_table_of_an_unbroken_one():
     python(__file__, "die", returncode=-signal.SIGKILL)
     assert len(built()) == 3
@@ -125,6 +130,7 @@ def test_a_sweep_killed_midway_gives_the_table_of_an_unbroken_one():
     assert resumed.rows == unbroken.rows and str(resumed) == str(unbroken)
 
 
+@pytest.mark.slow
 def test_processes_share_a_sweep_and_do_each_run_once():
     workers = [
         subprocess.Popen([sys.executable, __file__], env=environment(), stdout=subprocess.PIPE, text=True)
