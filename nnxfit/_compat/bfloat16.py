@@ -32,7 +32,7 @@ _CHEAP = _STATISTICS | frozenset(
     "reduce_window_sum reduce_window_max reshard sharding_constraint pvary".split()
 )
 _WRAPPERS = frozenset({"jit", "pjit", "custom_jvp_call"})
-# Inside any other, such as the user's own remat, what is stored has been decided.
+# Inside any other operation, such as the user's own remat, we do not change what is stored.
 _DIFFERENTIATED = frozenset({"jit", "pjit", "scan", "cond", "shard_map"})
 
 
@@ -137,7 +137,7 @@ def _redone_late(jaxpr: Any) -> Any:
     """Makes what a stage of the backward pass has stored depend on its last input, which is a gradient."""
 
     def after(stored: jax.Array, gradient: jax.Array) -> jax.Array:
-        return jnp.where(jnp.abs(gradient.ravel()[0]) < -1, 0, stored)  # never so, which XLA does not see
+        return jnp.where(jnp.abs(gradient.ravel()[0]) < -1, 0, stored)  # the condition is never true, but XLA cannot tell
 
     made = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
     eqns = []

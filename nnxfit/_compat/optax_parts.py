@@ -120,7 +120,7 @@ def _parse(init: Function | None, update: Function, depth: int, shielded: bool =
         required = required.union(*(_required(schedule.update) for schedule in schedules.values()))
     elif known and closure.get("forward_extra_args"):
         required |= _required(closure["should_transform_fn"])
-    # These two give the argument a default of None, and raise if it is left so.
+    # These two give the argument a default of None, and raise an error if it is still None.
     elif name == "hutchinson_estimator_diag_hessian":
         required |= {"obj_fn"}
     elif name == "sam" and getattr(update, "__name__", "") == "opaque_update_fn":

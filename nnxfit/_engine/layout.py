@@ -106,7 +106,7 @@ class Layout:
                 declared = _declared(variables[path])
                 fits = len(declared) <= np.ndim(graph.arrays[i]) and _has_axes(self.mesh, declared)
                 specs[i] = declared if fits and any(declared) else None
-        # An optimizer's moments have paths that end in their parameter's, less the model's own index.
+        # An optimizer's moments have paths that end with their parameter's path in the model.
         shapes = list(map(np.shape, graph.arrays))
         split = {
             (p[1:], shape): spec
@@ -116,7 +116,7 @@ class Layout:
         for i, path in enumerate(graph.paths):
             if specs[i] is None and trains and path[0] == "1":
                 spec = next(filter(None, (split.get((path[n:], shapes[i])) for n in range(len(path)))), ())
-                # Moments that lie whole on a mesh stay so, unless the parameter is split as `fsdp` splits it.
+                # Replicated moments stay replicated, unless the parameter is split as `fsdp` splits it.
                 if not devices.mesh_of(graph.arrays[i]) or set(jax.tree.leaves(tuple(spec))) & set(self.batch_axes):
                     specs[i] = spec or None
             if (spec := specs[i] or ()) and not _has_axes(self.mesh, spec):
@@ -236,7 +236,7 @@ class Layout:
         return sorted({index[0].indices(rows)[:2] for index in indices.values() if index})
 
     def _stack(self, fields: list[Arrays], spec: BatchSpec, count: int) -> Arrays:
-        """A block of batches that lie on devices. Each moves between devices at most, and is not checked."""
+        """A block of batches that are on devices already. They never go through the host, and are not checked."""
         kinds, stacked = self.block_types(spec, len(fields[0])), []
         for slots, kind, batched in zip(fields, kinds, spec.batched, strict=True):
             sharding = self._split(self.batch_axes) if batched and spec.size % self.parts == 0 else self.everywhere

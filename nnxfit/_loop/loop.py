@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import jax
 import numpy as np
 
 from nnxfit._base import cluster
@@ -112,6 +113,7 @@ class Loop:
                     count, watching = count - 1, []
                 work = self._work(block.spec, count)
                 for action in watching:
+                    jax.block_until_ready(self._engine.state.arrays)  # so that this wait counts as stepping
                     with self._watch("callbacks"):
                         action.before_step(work)
             with self._signals.uninterruptible():

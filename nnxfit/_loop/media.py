@@ -20,12 +20,17 @@ Media: TypeAlias = np.ndarray | Histogram | str
 
 def histogram_of(values: np.ndarray) -> Histogram:
     """Of the finite values, in buckets of equal width."""
-    finite = (values := values.astype(np.float64))[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    values = values.ravel() if values.dtype == np.float32 else values.astype(np.float64).ravel()
+    finite = values if (are_finite := np.isfinite(values)).all() else values[are_finite]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     if low == high:
         return Histogram(np.array([low, high]), np.array([finite.size]))
-    counts, edges = np.histogram(finite, np.unique(np.linspace(low, high, _BUCKETS + 1)))
-    return Histogram(edges, counts)
+    edges = np.unique(np.linspace(low, high, _BUCKETS + 1))
+    # Several times as fast as np.histogram, which Watch would spend most of its time in.
+    places = np.subtract(finite, low, dtype=np.float64)
+    places /= (high - low) / (len(edges) - 1)
+    counts = np.bincount(places.astype(np.uint8), minlength=len(edges))
+    return Histogram(edges, np.add.reduceat(counts, range(len(edges) - 1)))  # the last bucket includes its upper edge
 
 
 def as_picture(image: np.ndarray) -> np.ndarray:
