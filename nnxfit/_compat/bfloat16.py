@@ -137,7 +137,7 @@ def _redone_late(jaxpr: Any) -> Any:
     """Makes what a stage of the backward pass has stored depend on its last input, which is a gradient."""
 
     def after(stored: jax.Array, gradient: jax.Array) -> jax.Array:
-        return jnp.where(jnp.abs(gradient.ravel()[0]) < -1, 0, stored)  # the condition is never true, but XLA cannot tell
+        return jnp.where(jnp.abs(gradient.ravel()[0]) < -1, 0, stored)  # never true, but XLA cannot tell
 
     made = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
     eqns = []
