@@ -117,6 +117,7 @@ def _require_fit(inputs: PyTree, types: PyTree) -> None:
 def _for_any_size(
     forward: Callable[[PyTree], PyTree], inputs: PyTree, types: PyTree, *, named_axes: bool
 ) -> jax.stages.Wrapped:
+    advice = "State its limits, as in constraints=['length <= 512'], or fix its size with '_' in shapes."
     try:
         try:
             (traced := jax.jit(forward)).trace(types)
@@ -124,12 +125,11 @@ def _for_any_size(
             (traced := jax.jit(_example_by_example(forward, inputs))).trace(types)
     except jax.errors.InconclusiveDimensionOperation as error:
         raise ValueError(
-            f"The model depends on the size of an axis that is symbolic. {str(error).splitlines()[0]} State its "
-            "limits, as in constraints=['length <= 512'], or fix its size with '_' in shapes."
+            f"The model depends on the size of an axis that is symbolic. {str(error).splitlines()[0]} {advice}"
         ) from error
     except (TypeError, ValueError, IndexError) as error:
         if named_axes:
-            error.add_note("If the model needs an axis to have one size, write '_' for it in shapes.")
+            error.add_note(f"The model may depend on the size of an axis that is symbolic. {advice}")
         raise
     return traced
 

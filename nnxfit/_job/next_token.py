@@ -12,7 +12,7 @@ import numpy as np
 from nnxfit._base import cluster, devices
 from nnxfit._base.graph import by_path
 from nnxfit._base.types import PyTree
-from nnxfit._job.tasks import Use, at_hand
+from nnxfit._job.tasks import OwnLoss, Use, at_hand
 from nnxfit._job.tracer import Tracer
 from nnxfit._steps.classes import PADDING, spread
 from nnxfit._steps.fields import CallReader
@@ -94,13 +94,15 @@ class Copies:
 
 
 def find_shift(
-    tracer: Tracer, reader: CallReader, steps: Supervised, use: Use, *, loss_aligns: bool
+    tracer: Tracer, reader: CallReader, steps: Supervised, use: Use, own_loss: OwnLoss | None
 ) -> tuple[Supervised, Callable[[Batch], None] | None]:
     """The steps for one data set, and the check that its later batches agree with those that were seen.
 
     Args:
-        loss_aligns: whether the loss is known to compare each output with the label at its own position.
+        own_loss: what is known of the user's loss, or None for the default one.
     """
+    if own_loss and own_loss.probe and not own_loss.task:
+        return steps, None  # the loss was seen not to compare an output with its own label, so it shifts them itself
     source, task = use.source, steps.tasks.get("")
     named = [name for name, place in reader.fields.inputs.items() if TOKENS in (name, *place[-1:])]
     argument = next(iter([name for name in named if name in source.first.inputs] or source.first.inputs), "")
@@ -123,7 +125,7 @@ def find_shift(
             f"{found}, since the model sees later tokens. It is scored on copying its input. For a masked language "
             "model, mask some inputs and make the other labels -100. For a causal one, use a causal mask."
         )
-    elif others or not named or not loss_aligns:
+    elif others or not named or (own_loss and not own_loss.aligns):
         hint = "" if named else f" Or name the inputs {TOKENS!r}, and nnxfit shifts the labels."
         reader.warn_once(f"{found}, so the model is scored on copying its input. {_BY_HAND}{hint}")
     else:

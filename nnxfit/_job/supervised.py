@@ -104,9 +104,9 @@ def describe(
             described = _for_cross_entropy(reader, outputs, alike)
         else:
             described = _for_own_loss(reader, loss_fn, outputs, alike, wants_accuracy)
-        aligns = loss_fn is None or described.own.get("", OwnLoss()).aligns
+        own_loss = None if loss_fn is None else described.own.get("", OwnLoss())
         for use in group:
-            steps, check = find_shift(tracer, reader, described.steps, use, loss_aligns=aligns)
+            steps, check = find_shift(tracer, reader, described.steps, use, own_loss)
             found[use.source] = replace(described, steps=steps, check_tokens=check)
     return found
 
