@@ -58,6 +58,7 @@ def test_a_damaged_record_is_named_and_stops_no_listing(tmp_path, change):
     assert runs.newest_first(tmp_path) == [new, old] and find(tmp_path, "best") == old / "best-1"
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_is_named_with_what_to_do():
     lines = python(__file__, PYTHONPATH=os.pathsep.join(str(Path(__file__).parents[i]) for i in (1, 2))).splitlines()
     assert len(lines) == 3

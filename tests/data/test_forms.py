@@ -160,6 +160,7 @@ def test_arrays_are_reshuffled_from_the_seed_and_keep_the_short_batch():
     assert_same(run.model, plain, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_memory_map_is_never_loaded_whole():
     x = np.lib.format.open_memmap("x.npy", "w+", np.float64, (40_000, 1000))  # 320 MB, and sparse on disk
     data, model = (x[:, ::2], np.zeros(len(x), np.int64)), linear(500, 2)

@@ -83,6 +83,7 @@ def test_a_set_that_is_not_there(tiny):
         load("tiny_digits", data_dir=Path.cwd(), download=False)
 
 
+@pytest.mark.slow
 def test_without_tensorflow_in_the_folder_that_the_environment_names():
     script = f"""
 import sys

@@ -112,6 +112,7 @@ def test_a_window_over_padding_that_is_not_zero():
     assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]
 
 
+@pytest.mark.slow
 def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results():
     batches = in_batches(blobs(48))
 

@@ -111,6 +111,7 @@ def test_a_callback_that_fails_after_changing_the_structure_leaves_a_working_mod
     assert quiet_fit(Net(), DATA, resume=True).step == 100
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
     model = Net()
     start, before = nnx.clone(model), weights(model)
@@ -133,6 +134,7 @@ def test_a_run_is_read_only():
 
 
 @pytest.mark.parametrize("form", [list, lambda batches: lambda: iter(batches)], ids=["list", "stream"])
+@pytest.mark.slow
 def test_blocks_are_small_where_shapes_alternate_and_large_for_long_runs(form, monkeypatch):
     blocks, put = [], Layout.put
 

@@ -80,6 +80,7 @@ def test_a_failing_callback_leaves_a_run_that_resumes_bit_for_bit(step):
 
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+@pytest.mark.slow
 def test_a_signal_saves_and_then_ends_as_it_would_have(number, raised):
     handlers, model = [signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)], Net(stateful=True)
     with pytest.raises(raised) as caught:
@@ -147,6 +148,7 @@ def test_a_failing_loader_resumes_without_replay(form):
     assert rest.reads <= whole.reads - done + 8  # one batch is read to learn its shape
 
 
+@pytest.mark.slow
 def test_a_stream_that_cannot_seek_is_replayed_with_one_warning():
     stream = {"data": lambda: iter(in_batches(DATA, 8)), "batch_size": None}
     with pytest.raises(Crash):
@@ -199,6 +201,7 @@ def test_patience_callback_state_and_partial_metric_objects_are_kept():
     assert run().step == 20
 
 
+@pytest.mark.slow
 def test_a_finished_run_returns_at_once_and_more_epochs_extend_it():
     first = train(num_epochs=2, eval_freq=1)
     with compilations() as compiled:

@@ -33,7 +33,7 @@ DATA, TEST = blobs(50), blobs(37, seed=1)
 BATCHES = in_batches(DATA)
 
 
-@pytest.mark.parametrize("steps_per_call", [None, 1, 2, 7])
+@pytest.mark.parametrize("steps_per_call", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 7))])
 @pytest.mark.parametrize("make", [lambda: Net(stateful=True), ConvNet], ids=["mlp", "conv"])
 def test_ends_with_the_weights_of_a_plain_loop(make, steps_per_call):
     model, plain = make(), make()
@@ -131,6 +131,7 @@ def test_dropout_draws_a_new_mask_each_step():
     assert len({row["train/loss"] for row in run.history}) == 5
 
 
+@pytest.mark.slow
 def test_a_model_in_eval_mode_trains_in_train_mode_and_keeps_its_mode():
     model, fresh = Net(stateful=True), Net(stateful=True)
     nnxfit.save_ckpt(model, "start")

@@ -111,6 +111,7 @@ def test_a_stream_that_changes_its_convention_is_noticed():
         nnxfit.evaluate(Causal(), iter([other, SAME]))
 
 
+@pytest.mark.slow
 def test_an_objective_that_does_not_shift_gets_a_warning():
     def objective(shift):
         def loss(model, batch, clock):

@@ -171,6 +171,7 @@ def test_the_example_lowers_perplexity_and_its_adapter_merges_in_a_new_process()
     assert after < 0.9 * before and megabytes < 2 and difference < 1e-3
 
 
+@pytest.mark.slow
 def test_training_more_than_the_adapter_or_saving_less_gives_a_warning():
     with pytest.warns(UserWarning, match="fit trains all of its other parameters too"):
         bare_fit(adapt(Net()), blobs(), None, optax.sgd(0.1), num_epochs=1)

@@ -100,6 +100,7 @@ def test_a_callback_logs_scalars_and_images():
     assert '"a b": 1e999' in (run.log_dir / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_log_file_gets_whole_lines_and_no_control_characters(capsys):
     run = fit(Net(), DATA, DATA, num_epochs=2, eval_step=lambda model, batch: {"accuracy": 0.5, "\x1b[2J\r$\\x$": 1.0})
     output = capsys.readouterr().out

@@ -79,6 +79,7 @@ def test_one_output_is_cut_where_its_loss_cuts_it(last, loss, threshold):
     assert run.metrics["test/accuracy"] == np.mean((np.asarray(run.model(X)) > threshold) == data[1])
 
 
+@pytest.mark.slow
 def test_nan_in_a_side_metric_is_no_divergence_and_nan_under_any_name_is():
     step = gradient_step(lambda *arguments: (objective(*arguments), {"loss_on_rare_class": jnp.nan}))
     assert bare_fit(Net(), DATA, num_epochs=1, train_step=step).status == "finished"
@@ -160,6 +161,7 @@ def test_several_optimizers_each_train_their_part_and_log_their_rate():
     assert run.metrics == {"train/learning_rate/a": 0.5, "train/learning_rate/b": 0.25}
 
 
+@pytest.mark.slow
 def test_lbfgs_reaches_the_least_squares_solution():
     model, targets = linear(6, 1, use_bias=False), Y[:, None].astype(np.float32)
     run = bare_fit(model, (X, targets), None, optax.lbfgs(), metrics.mse, 20)
@@ -173,6 +175,7 @@ def test_reduce_on_plateau_gets_the_loss():
     assert rates == pytest.approx([1, 1, 0.5, 0.5, 0.25])
 
 
+@pytest.mark.slow
 def test_frozen_weights_and_their_statistics_stay_bit_identical_and_have_no_optimizer_state():
     model, head = Net(stateful=True), nnx.PathContains("head")
     frozen = nnx.Not(nnx.Any(head, nnx.RngState))

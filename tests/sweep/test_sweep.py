@@ -92,6 +92,7 @@ def test_a_run_with_a_damaged_record_is_done_again_once():
     assert run_sweep([0.01]).rows == first.rows and len(built()) == 3
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_takes_file_operations_in_proportion_to_its_runs():
     def call(count):
         return sweep(build, {"lr": 0.01}, DATA, TEST, seeds=range(count), log_dir=None, progress=False, **ARGUMENTS)
@@ -114,6 +115,7 @@ def test_a_finished_sweep_takes_file_operations_in_proportion_to_its_runs():
     assert 2 * operations[0] < operations[1] <= 4 * operations[0]
 
 
+@pytest.mark.slow
 def test_a_random_key_may_be_a_setting():
     key = jax.random.key(7)
     ((_, run),) = sweep(build, {"lr": 0.01, "key": key}, DATA, TEST, progress=False, **ARGUMENTS).runs
