@@ -101,11 +101,12 @@ def test_pixels_and_tokens_count_as_they_do_in_the_loss(shape, batch_size, weigh
         "ranks/auroc": sk.roc_auc_score(np.eye(5)[true][:, 1:], probabilities[:, 1:], **by),
     }
     for name, score in {"precision": sk.precision_score, "recall": sk.recall_score, "iou": sk.jaccard_score}.items():
-        expected[name] = score(true, predicted, average="macro", zero_division=0, **by)
-        expected[f"each/{name}"] = score(true, predicted, average=None, zero_division=0, **by)
+        expected[name] = score(true, predicted, labels=range(1, 5), average="macro", zero_division=0, **by)
+        each = score(true, predicted, labels=range(1, 5), average=None, zero_division=0, **by)
+        expected[f"each/{name}"] = [np.nan, *each]  # class 0 is ignored
     assert found.keys() == expected.keys()
     for name in expected:
-        assert found[name] == pytest.approx(expected[name], rel=1e-5), name
+        assert found[name] == pytest.approx(expected[name], rel=1e-5, nan_ok=True), name
 
 
 def test_tags_and_a_class_that_never_occurs():

@@ -110,7 +110,7 @@ def test_frozen_weights_are_stored_once_and_a_downloaded_run_loads(url, frozen_b
         assert_same(load_ckpt(build(), copy, which="last"), model)
         shutil.rmtree(copy / "frozen")
         with pytest.raises(ValueError, match="copy the whole run"):
-            load_ckpt(build(), copy)
+            load_ckpt(build(), copy, which="last")
 
 
 def test_saving_again_keeps_the_users_objects_and_a_failure_at_any_request_loses_nothing(url, monkeypatch):

@@ -108,8 +108,10 @@ def test_what_the_loss_leaves_out_is_left_out_of_every_class_metric(pad, classes
     true, predicted = TOKEN_LABELS[REAL], np.asarray(model(TOKENS)).argmax(-1)[REAL]
     for name in ("own",) if as_objective else ("own", "test"):
         assert found[f"{name}/accuracy"] == pytest.approx(np.mean(true == predicted))
+    counted = sorted({*true, *predicted} - {pad})
+    f1 = sklearn.metrics.f1_score(true, predicted, labels=counted, average="macro")
     for name in ("train", "test", "own"):
-        assert found[f"{name}/f1"] == pytest.approx(sklearn.metrics.f1_score(true, predicted, average="macro"))
+        assert found[f"{name}/f1"] == pytest.approx(f1)
         if classes < 10:
             expected = sklearn.metrics.confusion_matrix(true, predicted, labels=range(classes))
             assert found[f"{name}/confusion"] == expected.tolist()
