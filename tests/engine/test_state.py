@@ -31,7 +31,8 @@ BATCHES = in_batches(DATA)
 
 def copies_of_a_kernel(width):
     """Its parameter and Adam's two moments have this shape, and no other test's arrays do."""
-    return sum(array.shape == (6, width) for array in jax.live_arrays())
+    # Buffers are counted, since JAX 0.10 can list two arrays that share one.
+    return len({array.unsafe_buffer_pointer() for array in jax.live_arrays() if array.shape == (6, width)})
 
 
 @pytest.mark.slow
