@@ -13,16 +13,15 @@ from nnxfit._compat import cpu, jaxprs
 STEPS = 4
 random = np.random.default_rng(0)
 IMAGES, TOKENS = random.standard_normal((32, 14, 14, 32), np.float32), random.integers(256, size=4096)
+convolve = functools.partial(
+    jax.lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+)
 OPERATIONS = {
-    "convolution": (
-        lambda w: jax.lax.conv_general_dilated(IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
-        (3, 3, 32, 64),
-    ),
-    "depthwise convolution": (
-        lambda w: jax.lax.conv_general_dilated(
-            IMAGES, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=32
-        ),
-        (3, 3, 1, 32),
+    "convolution": (lambda w: convolve(IMAGES, w), (3, 3, 32, 64)),
+    "depthwise convolution": (lambda w: convolve(IMAGES, w, feature_group_count=32), (3, 3, 1, 32)),
+    "convolution of 2 x 2 pixels": (
+        lambda w: convolve(IMAGES.ravel()[:32768].reshape(32, 2, 2, 256), w),
+        (3, 3, 256, 256),
     ),
     "transposed convolution": (lambda w: jax.lax.conv_transpose(IMAGES[:8], w, (2, 2), "SAME"), (3, 3, 32, 32)),
     "max pooling": (lambda x: nnx.max_pool(x, (2, 2), (2, 2)), (32, 28, 28, 32)),

@@ -43,6 +43,8 @@ def _choose(image: list[int], kernel: list[int], params: Params) -> Convolve:
     if params["feature_group_count"] > 1:
         is_depthwise = inputs == 1 and outputs == image[-1] and math.prod(window) <= _MAX_TAPS
         return _depthwise if is_depthwise else _plain
+    if math.prod(image[1:-1]) < math.prod(window) <= _MAX_TAPS and set(params["lhs_dilation"]) == {1}:
+        return _as_product
     if {*params["window_strides"], *params["rhs_dilation"]} != {1} or math.prod(window) > _MAX_TAPS:
         return _plain
     if set(params["lhs_dilation"]) != {1}:
@@ -84,6 +86,14 @@ def _in_pairs(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
     both = jnp.concatenate([jnp.pad(kernel, [*others, side, (0, 0), (0, 0)]) for side in ((0, 1), (1, 0))], -1)
     pairs = _plain(params | {"window_strides": (*params["window_strides"][:-1], 2)}, image, both)
     return pairs.reshape(*pairs.shape[:-2], -1, kernel.shape[-1])
+
+
+def _as_product(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """For an image that is smaller than the kernel, as at the end of a ResNet. XLA has no fast kernel for that."""
+    extent = _extent(image.shape, kernel.shape, params)
+    views = _shifted(params, image, kernel.shape[:-2], params["rhs_dilation"], extent, params["window_strides"])
+    rows = jnp.concatenate(views, -1).reshape(len(image) * math.prod(extent), -1)
+    return (rows @ kernel.reshape(-1, kernel.shape[-1])).reshape(len(image), *extent, -1)
 
 
 def _by_phases(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -49,7 +49,7 @@ def test_convolution_gradients(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_depthwise", "_depthwise_kernel_gradient"])
+@pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_as_product", "_depthwise", "_depthwise_kernel_gradient"])
 def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypatch):
     random, rank, used = np.random.default_rng(seed), 1 + seed % 3, []
     own = getattr(convolutions, form)
@@ -64,6 +64,13 @@ def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypa
         settings["window_strides" if seed % 2 else "lhs_dilation"] = (*draw(1, 4)[1:], 2 + seed // 4)
     elif form == "_in_pairs":
         settings["padding"][-1], size, window = (seed % 3, 2 - seed % 3), (*size[1:], 8), (*window[1:], 3)
+    elif form == "_as_product":
+        settings = {
+            "window_strides": draw(1, 3),
+            "rhs_dilation": draw(1, 3),
+            "padding": [(seed % 4, 6 - seed % 4)] * rank,
+        }
+        size, window = draw(1, 3), (3 + seed % 2, 3, 3)[:rank]
     else:
         settings |= {"window_strides": draw(1, 3), "rhs_dilation": draw(1, 3), "feature_group_count": 3}
         channels = (3, 1)
