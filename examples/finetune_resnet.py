@@ -16,7 +16,7 @@ NAMES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=4)
 flags.add_argument("--size", type=int, default=64, help="the side of an image, in pixels")
-flags.set_defaults(subset=600)
+flags.set_defaults(subset=2000)
 args = flags.parse_args()
 
 folder, fashion = Path(f"fashion-{args.subset}"), common.load(args)[0]

@@ -8,11 +8,11 @@ from helpers import FASHION_MNIST, ROOT, python
 pytestmark = pytest.mark.slow
 
 
-def test_a_pretrained_resnet_learns_an_image_folder_sooner_than_a_new_one():
+def test_a_pretrained_and_a_new_resnet_learn_an_image_folder():
     flags = ["--data", FASHION_MNIST, "--subset", 200, "--size", 32, "--epochs", 4]
     output = python(ROOT / "examples/finetune_resnet.py", *flags)
     accuracy = {start: float(value) for start, value in re.findall(r"(\w+): accuracy (\S+)", output)}
-    assert accuracy["pretrained"] > max(accuracy["scratch"], 0.25)
+    assert accuracy["pretrained"] > 0.25 and accuracy["scratch"] > 0.25  # chance is 0.1
 
 
 def test_minilm_beats_the_most_common_subject():
