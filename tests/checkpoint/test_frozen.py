@@ -35,6 +35,7 @@ def share_of_the_model(run):
     return sum(sizes.values()) / sum(array.nbytes for array in weights(run.model).values())
 
 
+@pytest.mark.slow
 def test_a_resumed_run_holds_one_copy_and_a_checkpoint_copied_out_loads_with_orbax_alone():
     with pytest.raises(Crash):
         train(crash_at(5))
@@ -48,6 +49,7 @@ def test_a_resumed_run_holds_one_copy_and_a_checkpoint_copied_out_loads_with_orb
     np.testing.assert_array_equal(tree["layers"]["0"]["head"]["kernel"], build().layers[0].head.kernel[...])
 
 
+@pytest.mark.slow
 def test_later_saves_neither_copy_nor_hash_frozen_weights(monkeypatch):
     hashed, sha256 = [], writer.hashlib.sha256
     monkeypatch.setattr(writer.hashlib, "sha256", lambda data=b"": hashed.append(len(data)) or sha256(data))

@@ -112,6 +112,7 @@ def test_a_loop_of_short_fits_goes_on_reshuffling(torch, kind):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_hugging_face_stream():
     def make(_):
         return datasets.Dataset.from_dict({"x": X, "y": Y}).to_iterable_dataset(num_shards=4).shuffle(0, buffer_size=4)
@@ -173,6 +174,7 @@ GRAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", GRAIN)
 def test_grain_goes_on_to_its_next_epochs(form):
     expected = flat(GRAIN[form](noisy().repeat(EPOCHS)))
@@ -213,6 +215,7 @@ def test_a_random_map_on_a_grain_stream_is_drawn_anew():
     assert len(set(order(noise, batch_size=SIZE))) == EPOCHS * COUNT
 
 
+@pytest.mark.slow
 def test_filtered_grain_examples_fill_their_batches():
     def make(_):
         return grain.MapDataset.source(list(zip(X, Y, strict=True))).filter(lambda example: example[0][0] >= 6)

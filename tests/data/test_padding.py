@@ -129,6 +129,7 @@ def masked_mean(logits, labels):
     return (optax.softmax_cross_entropy_with_integer_labels(logits, labels * counted) * counted).sum() / counted.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("batch_size", "loss_fn"), [(2, None), (50, None), (7, cross_entropy), (7, masked_mean)])
 def test_scores_are_those_of_the_tokens_alone(batch_size, loss_fn):

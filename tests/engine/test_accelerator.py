@@ -41,6 +41,7 @@ def test_training_and_scoring_have_no_loop(accelerator, lowered):
     assert len(lowered) == 4 and not any("stablehlo.while" in text for text in lowered)
 
 
+@pytest.mark.slow
 def test_the_loop_over_microbatches_has_a_constant_bound(accelerator, lowered):
     step = gradient_step(objective, microbatches=4, compute_dtype=jnp.bfloat16)
     bare_fit(Net(), DATA[:3], None, optax.sgd(0.1), num_epochs=1, train_step=step)
@@ -67,6 +68,7 @@ def test_any_grouping_gives_the_same_bits_from_one_program_for_each_shape(accele
     assert_same(usual.model, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_batches_on_the_device_are_stacked_there(accelerator, monkeypatch):
     monkeypatch.setattr(_convert, "is_on_device", lambda value: isinstance(value, jax.Array))
     with compilations() as compiled:

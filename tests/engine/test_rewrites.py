@@ -48,7 +48,7 @@ def test_convolution_gradients(seed):
         np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 @pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_as_product", "_depthwise", "_depthwise_kernel_gradient"])
 def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypatch):
     random, rank, used = np.random.default_rng(seed), 1 + seed % 3, []

@@ -92,6 +92,7 @@ def test_a_signal_saves_and_then_ends_as_it_would_have(number, raised):
     assert_same_run(train(), train(name="unbroken"))
 
 
+@pytest.mark.slow
 def test_the_programs_own_handler_gets_the_signal_after_the_save():
     found = []
     earlier = signal.signal(signal.SIGTERM, lambda *_: found.extend(Path().glob("checkpoints/*/resume-*")))
@@ -102,6 +103,7 @@ def test_the_programs_own_handler_gets_the_signal_after_the_save():
     assert len(found) == 1
 
 
+@pytest.mark.slow
 def test_off_the_main_thread():
     runs = []
     thread = threading.Thread(target=lambda: runs.append(train()))
@@ -159,6 +161,7 @@ def test_a_stream_that_cannot_seek_is_replayed_with_one_warning():
     assert_same_run(resumed, train(name="unbroken", **stream))
 
 
+@pytest.mark.slow
 def test_a_list_with_empty_batches_resumes_in_the_right_place():
     batches = in_batches(DATA, 8)
     batches.insert(1, (DATA[0][:0], DATA[1][:0]))

@@ -41,6 +41,7 @@ def test_training_equals_a_plain_loop_that_shifts_and_the_banner_says_so(capsys)
     assert "labels in labels, shifted by one to predict the next token" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [None, cross_entropy])
 def test_padded_texts_with_prompts_are_shifted_although_the_first_batch_has_no_label(loss_fn):
     inputs = texts(15, 8)
@@ -68,6 +69,7 @@ def test_masked_labels_are_not_shifted_although_those_of_the_first_batch_equal_t
     assert nnxfit.evaluate(Causal(), {"input_ids": inputs, "labels": labels}, batch_size=4) == truth(inputs, labels, 0)
 
 
+@pytest.mark.slow
 def test_a_loss_or_a_model_that_shifts_is_left_to_it():
     def shifting(logits, labels):
         return cross_entropy(logits[:, :-1], labels[:, 1:].astype(int))

@@ -73,6 +73,7 @@ def test_padding_that_comes_late_in_a_stream(how):
     assert found and found == pytest.approx({name: token_scores(model)[name] for name in found}, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_label_that_is_no_class_and_that_the_loss_counts_is_named():
     late = stream((TOKENS, np.where(REAL, TOKEN_LABELS, -100)), 4)
     with pytest.warns(UserWarning, match="label -100 is not a class.*the loss counts it"):
@@ -126,6 +127,7 @@ def contrastive(embeddings, labels):
     return jnp.where(labels[:, None] == labels, distances, jnp.maximum(1 - distances, 0)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "are_classes"),
     [
@@ -178,6 +180,7 @@ def by_class(logits, labels):
     return (weights * each_loss(logits, labels)).sum() / weights.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [{"loss_fn": shifted}, {"loss_fn": by_class}, {"eval_step": objective}],
@@ -337,6 +340,7 @@ def test_weights_that_cannot_be_applied_are_refused(weights, loss_fn, message):
         evaluate(linear(), {"x": X, "y": Y, "sample_weight": weights}, loss_fn=loss_fn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "labels"),
     [
@@ -364,6 +368,7 @@ def test_a_loss_that_stops_being_a_mean_in_a_later_batch_gets_a_warning():
         assert list(evaluate(linear(), data, loss_fn=of_known, batch_size=16)) == ["loss"]
 
 
+@pytest.mark.slow
 def test_a_tally_beside_weights_says_that_it_is_unweighted():
     def loss_fn(logits, labels):
         return each_loss(logits, labels), {"mean": metrics.tally(nnx.metrics.Average(), values=logits)}
@@ -444,6 +449,7 @@ def test_evaluate_scores_an_objective_as_fit_does():
     assert {name: run.metrics[f"test/{name}"] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "eval_step", [lambda m, b: objective(m, b, None), lambda m, b: jnp.abs(m(b[0]) - b[0][:, :3])], ids=["ce", "l1"]
 )
@@ -460,6 +466,7 @@ def test_a_bare_score_keeps_its_direction():
     assert evaluate(linear(6, 1), DATA, lambda m, b: 1 - jnp.abs(jnp.round(nnx.sigmoid(m(b[0])))))["accuracy"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "twice"),
     [

@@ -127,6 +127,7 @@ def test_an_adapted_model_can_be_pickled():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X), model(X))
 
 
+@pytest.mark.slow
 def test_training_an_adapter_leaves_the_base_and_its_statistics():
     model, base = adapt(Net(stateful=True)), nnx.Not(nnx.Any(nnx.LoRAParam, nnx.RngState))
     before = weights(model, base)

@@ -12,6 +12,7 @@ BATCHES = in_batches(blobs(48))
 HEAD_KERNEL = nnx.All(nnx.PathContains("head"), nnx.PathContains("kernel"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("project", "holds"),
