@@ -85,6 +85,7 @@ IN_ORDER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", WHOLE)
 def test_whole_sets(form):
     assert_like_clean(WHOLE[form](), 16, shuffled=True)

@@ -28,6 +28,7 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
     return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_convolution_gradients(seed):
     random, rank, groups = np.random.default_rng(seed), 1 + seed % 2 + (seed == 15), 1 + (seed % 5 == 4)

@@ -239,6 +239,7 @@ def test_the_job_is_worked_out_under_disable_jit_too(how):
 FORMS = {"arrays": lambda data: data, "list": lambda data: in_batches(data, 8), "stream": lambda data: stream(data, 8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_counts_are_a_regression_whichever_come_first(form, dtype):
@@ -247,6 +248,7 @@ def test_counts_are_a_regression_whichever_come_first(form, dtype):
     assert run.best.metric == "test/loss" and "test/accuracy" not in run.metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "loss_fn"),
     [("arrays", None), ("list", None), *((form, optax.sigmoid_binary_cross_entropy) for form in FORMS)],
