@@ -17,7 +17,7 @@ test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m slow
 
 # The tests on the latest release of every dependency, past the cap on JAX, in an environment of their own.
-# It is not a part of CI. When it passes, the cap in pyproject.toml and in nnxfit/_compat/jaxprs.py can be raised.
+# It is not a part of CI. When it passes, the cap in pyproject.toml and in nnxfit/_compiler/jaxprs.py can be raised.
 test-latest:
 	$(PYTHON) -m venv --clear $(VENV)-latest
 	$(VENV)-latest/bin/python -m pip install --quiet --editable ".[test]"

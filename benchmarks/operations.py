@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._compat import cpu, jaxprs
+from nnxfit._compiler import jaxprs, rewrites
 
 STEPS = 4
 random = np.random.default_rng(0)
@@ -58,7 +58,7 @@ for name, (operation, shape) in OPERATIONS.items():
     x, ours = (
         jnp.asarray(0.1 * random.standard_normal(shape)),
         jaxprs.transformed(
-            step, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=True))
+            step, functools.partial(jaxprs.rewrite, rule=functools.partial(rewrites.faster_form, one_device=True))
         ),
     )
     times = milliseconds(step, x, False), milliseconds(step, x, True), milliseconds(ours, x, True)

@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nnxfit import data, loggers, metrics, models, optim, privacy
-    from nnxfit._callbacks.best import Best
-    from nnxfit._callbacks.checkpoint import Checkpoint
-    from nnxfit._callbacks.early_stop import EarlyStop
-    from nnxfit._callbacks.evaluate import Evaluate
-    from nnxfit._callbacks.user import Callback
-    from nnxfit._callbacks.watch import Watch
-    from nnxfit._checkpoint.model import load_ckpt, save_ckpt
+    from nnxfit._base.period import Period
     from nnxfit._engine.fsdp import fsdp
     from nnxfit._export import export
-    from nnxfit._fit.fit import fit
-    from nnxfit._fit.load_run import load_run
     from nnxfit._inference import evaluate, predict
-    from nnxfit._loop.period import Period
-    from nnxfit._loop.run import Run
     from nnxfit._range_test import find_lr
     from nnxfit._report.listing import list_runs
     from nnxfit._report.parameters import parameter_table
+    from nnxfit._run.best import Best
+    from nnxfit._run.checkpoint import Checkpoint
+    from nnxfit._run.early_stop import EarlyStop
+    from nnxfit._run.evaluate import Evaluate
+    from nnxfit._run.fit import fit
+    from nnxfit._run.load_run import load_run
+    from nnxfit._run.run import Run
+    from nnxfit._run.user import Callback
+    from nnxfit._run.watch import Watch
     from nnxfit._steps.clock import Clock
     from nnxfit._steps.defaults import eval_step, loss_fn
     from nnxfit._steps.gradient import gradient_step
     from nnxfit._steps.natural import natural_gradient_step
     from nnxfit._steps.readings import Mean
+    from nnxfit._store.model import load_ckpt, save_ckpt
     from nnxfit._sweep.sweep import sweep
     from nnxfit.optim._schedule import lr_schedule
 
@@ -68,22 +68,22 @@ __all__ = [
 
 # Each name is imported when it is first used, so that the `nnxfit` command and `list_runs` start without JAX.
 _MODULE_OF = {
-    "Best": "_callbacks.best",
-    "Checkpoint": "_callbacks.checkpoint",
-    "EarlyStop": "_callbacks.early_stop",
-    "Evaluate": "_callbacks.evaluate",
-    "Callback": "_callbacks.user",
-    "Watch": "_callbacks.watch",
-    "load_ckpt": "_checkpoint.model",
-    "save_ckpt": "_checkpoint.model",
+    "Best": "_run.best",
+    "Checkpoint": "_run.checkpoint",
+    "EarlyStop": "_run.early_stop",
+    "Evaluate": "_run.evaluate",
+    "Callback": "_run.user",
+    "Watch": "_run.watch",
+    "load_ckpt": "_store.model",
+    "save_ckpt": "_store.model",
     "fsdp": "_engine.fsdp",
     "export": "_export",
-    "fit": "_fit.fit",
-    "load_run": "_fit.load_run",
+    "fit": "_run.fit",
+    "load_run": "_run.load_run",
     "evaluate": "_inference",
     "predict": "_inference",
-    "Period": "_loop.period",
-    "Run": "_loop.run",
+    "Period": "_base.period",
+    "Run": "_run.run",
     "find_lr": "_range_test",
     "list_runs": "_report.listing",
     "parameter_table": "_report.parameters",

@@ -10,15 +10,13 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._base.types import Data, Metric, PyTree
-from nnxfit._engine.axes import BatchAxis
 from nnxfit._engine.fast_runner import FastRunner, why_not_fast
-from nnxfit._engine.layout import Layout
-from nnxfit._engine.predictor import outputs
+from nnxfit._engine.inference import Moment, Scorer, outputs
+from nnxfit._engine.layout import BatchAxis, Layout
 from nnxfit._engine.runner import Runner
-from nnxfit._engine.scorer import Moment, Scorer
 from nnxfit._job.job import Planner, Scored
 from nnxfit._steps.fields import CallReader
+from nnxfit._types import Data, Metric, PyTree
 from nnxfit.data._open import open_source
 
 

@@ -11,15 +11,15 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnxfit._base import checks
-from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import without_sown
-from nnxfit._base.types import Data, PyTree
-from nnxfit._callbacks.user import Callback
-from nnxfit._engine.axes import BatchAxis
-from nnxfit._fit.fit import fit
-from nnxfit._loop.period import Period
-from nnxfit._loop.run import Run
+from nnxfit._base.period import Period
+from nnxfit._engine.layout import BatchAxis
+from nnxfit._report.figures import figure
+from nnxfit._run.fit import fit
+from nnxfit._run.run import Run
+from nnxfit._run.user import Callback
+from nnxfit._types import Data, PyTree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,6 +1,6 @@
 """Experiment trackers, for `fit(..., loggers=[...])`."""
 
-from nnxfit._report.mlflow_run import MLflow
-from nnxfit._report.wandb_run import WandB
+from nnxfit._report.mlflow import MLflow
+from nnxfit._report.wandb import WandB
 
 __all__ = ["MLflow", "WandB"]

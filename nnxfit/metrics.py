@@ -19,10 +19,10 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._base.types import Metric, PyTree
 from nnxfit._steps import classes, roc, smoothed
 from nnxfit._steps.readings import Sum, Tally, scalar_loss, standing_for, widen
 from nnxfit._steps.supervised import heads
+from nnxfit._types import Metric, PyTree
 
 __all__ = [
     "auroc", "confusion_matrix", "cross_entropy", "iou", "l1", "macro_f1", "mse", "perplexity", "precision", "psnr",

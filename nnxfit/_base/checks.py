@@ -50,8 +50,3 @@ def brief(value: object) -> str:
     if value is None or isinstance(value, numbers.Number | str):
         return repr(value)[:120]
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
-
-
-def instance_of(value: object, package: str, *names: str) -> bool:
-    """`isinstance`, for the classes of a library that may not be installed."""
-    return any(base.__name__ in names and base.__module__.partition(".")[0] == package for base in type(value).__mro__)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from nnxfit._base.types import Json
-from nnxfit._compat import coordinator
+from nnxfit._compat import distributed
+from nnxfit._types import Json
 
 T = TypeVar("T")
 
@@ -67,14 +67,14 @@ class Channel:
 
         It is None if messages go through the devices, because only one thread may use those.
         """
-        if several() and not coordinator.is_available():
+        if several() and not distributed.is_available():
             return None
         return Channel(f"{self._name}.{self.gather(next(_new_channels))[0]}")
 
     def _exchange(self, content: Json) -> list[Json]:
         message = json.dumps(content)
-        if coordinator.is_available():
-            return list(map(json.loads, coordinator.exchange(self._name, next(self._turns), message)))
+        if distributed.is_available():
+            return list(map(json.loads, distributed.exchange(self._name, next(self._turns), message)))
         return list(map(json.loads, _through_devices(message.encode())))
 
 

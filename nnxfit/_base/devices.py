@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nnxfit._base.graph import is_key
-from nnxfit._base.types import Leaf, PyTree
+from nnxfit._types import Leaf, PyTree
 
 
 def ambient_mesh() -> Mesh | None:

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import cast
 
 from nnxfit._base import buckets
-from nnxfit._base.types import Json
+from nnxfit._types import Json
 
+VERSION = 2  # of the format of checkpoints and records
 MAX_JSON_BYTES = 64 * 2**20
 MAX_HISTORY_BYTES = 2**30
 
@@ -33,6 +34,20 @@ _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
 
 class DamagedError(ValueError):
     """A file is truncated or corrupt."""
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote this."""
+
+
+def require_version(content: dict[str, Json], path: Path) -> None:
+    version = content.get("format")
+    if not isinstance(version, int) or version < 1:
+        raise DamagedError(f"{path} is damaged: it names no format version.")
+    if version > VERSION:
+        raise NewerFormatError(
+            f"{path} has format {version}, and this release reads up to format {VERSION}. Upgrade nnxfit."
+        )
 
 
 def local_path(name: str, value: PathLike) -> Path:

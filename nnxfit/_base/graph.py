@@ -1,21 +1,31 @@
-"""NNX objects as one static structure and a flat list of plain arrays."""
+"""NNX objects as one static structure and a flat list of plain arrays, in train mode or eval mode."""
 
 import copy
+import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
+from jax.sharding import Sharding
 
-from nnxfit._base.modes import FLAGS, set_mode
 from nnxfit._base.text import some
-from nnxfit._base.types import Leaf, Node, PyTree
+from nnxfit._types import Leaf, Node, PyTree, Shape
 
 KeyPath = tuple[str, ...]
 Arrays = list[Leaf]
+# For reading stored arrays: what there is, which sharding each is wanted in, and the result.
+Types = dict[KeyPath, tuple[Shape, np.dtype]]
+Wanted = Mapping[KeyPath, Sharding | None]
+Loaded = dict[KeyPath, np.ndarray | jax.Array]
+
+# The value that each flag has in training. In scoring it has the other.
+FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False, "use_running_average": False}
+_FLAX_FLAGS = ("deterministic", "use_running_average")
 
 # `caller(graph, fn, arrays, batch)` calls the user's code for `Graph.apply`, where the active mesh needs that.
 caller: ContextVar[Callable[..., PyTree] | None] = ContextVar("caller", default=None)
@@ -217,3 +227,41 @@ def _key_impl(key: Leaf) -> Leaf:
     found = []
     _apply(lambda k: found.append(jax.random.key_impl(k)), key)
     return found[0]
+
+
+def set_mode(model: nnx.Module, *, training: bool) -> None:
+    """Calls `train()` or `eval()`, and then the `set_view` of each module that defines its own."""
+    if training:
+        model.train()
+    else:
+        model.eval()
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, nnx.MultiHeadAttention) and module.decode is None:
+            module.decode = False  # Flax refuses to run attention until this is set
+        set_view = getattr(module, "set_view", None)
+        # Flax's own layers are already set. Setting them again would undo the user's own train() method.
+        if set_view is not None and not set_view.__module__.startswith("flax."):
+            parameters = inspect.signature(set_view).parameters
+            takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+            names = [name for name in FLAGS if name in parameters or (takes_any and name in _FLAX_FLAGS)]
+            needed = {n for n, p in parameters.items() if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD}
+            if names and needed <= set(names):
+                set_view(**{name: FLAGS[name] == training for name in names})
+
+
+def set_eval_mode_for_now(model: nnx.Module) -> Callable[[], None]:
+    """Sets eval mode, and returns a function that brings the earlier mode back."""
+    before = [(module, dict(vars(module))) for _, module in nnx.iter_modules(model)]
+    set_mode(model, training=False)
+    earlier = [
+        (module, name, value)
+        for module, attributes in before
+        for name, value in attributes.items()
+        if name in _FLAX_FLAGS or vars(module).get(name) is not value
+    ]
+
+    def restore() -> None:
+        for module, name, value in earlier:
+            setattr(module, name, value)
+
+    return restore

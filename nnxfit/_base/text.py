@@ -1,7 +1,7 @@
 """Text for people to read."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,12 +47,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def unique(name: str, taken: Container[str]) -> str:
+    """The name, with `'` appended until it is not taken. Logs hold such names, so the rule must not change."""
+    while name in taken:
+        name += "'"
+    return name
+
+
 def add_uniquely(metrics: dict[str, T], name: str, value: T) -> str:
     """Adds a metric and returns its name. If the name is taken, `'` is appended, so that neither value is lost."""
-    free = name
-    while free in metrics:
-        free += "'"
-    if free != name:
+    if (free := unique(name, metrics)) != name:
         warnings.warn(f"Two metrics are named {name!r}, so the later is logged as {free!r}.", stacklevel=1)
     metrics[free] = value
     return free

@@ -1,4 +1,4 @@
-"""Changing the class of a module that exists, and running a layer with other weights."""
+"""Changing the class of a module that exists, and recognising the classes of optional libraries."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import jax
 from flax import nnx
 
-from nnxfit._base.types import PyTree
+from nnxfit._types import PyTree
 
 
 def set_class(module: nnx.Pytree, kind: type) -> None:
@@ -41,3 +41,8 @@ def convolve(layer: nnx.Conv, inputs: jax.Array, kernel: jax.Array) -> jax.Array
     """The layer's convolution, with its strides and padding, but with this kernel and no bias."""
     stand_in = SimpleNamespace(**vars(layer) | {"kernel": kernel, "bias": None, "use_bias": False})
     return nnx.Conv.__call__(stand_in, inputs)  # type: ignore[arg-type]
+
+
+def instance_of(value: object, package: str, *names: str) -> bool:
+    """`isinstance`, for the classes of a library that may not be installed."""
+    return any(base.__name__ in names and base.__module__.partition(".")[0] == package for base in type(value).__mro__)

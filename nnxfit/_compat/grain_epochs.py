@@ -8,8 +8,8 @@ from sys import maxsize
 
 import numpy as np
 
-from nnxfit._base.checks import instance_of
-from nnxfit._base.types import Data, RawItem
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Data, RawItem
 
 # Enough to keep grain's 16 threads busy. With its own 500, the statistics that it keeps can cost more than reading.
 _EXAMPLES_AHEAD, _BATCHES_AHEAD = 64, 16

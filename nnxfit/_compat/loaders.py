@@ -2,7 +2,7 @@
 
 import copy
 
-from nnxfit._base.types import Data
+from nnxfit._types import Data
 
 
 def with_own_workers(loader: Data) -> Data:

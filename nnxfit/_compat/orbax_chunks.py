@@ -12,7 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 
-from nnxfit._base.types import Shape
+from nnxfit._types import Shape
 
 # Each file has one writer, in a folder that nobody reads yet, and is synced before the checkpoint counts.
 _CONTEXT = {"file_io_sync": False, "file_io_locking": {"mode": "non_atomic"}}

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from nnxfit._base import files
-
+TREE = "_METADATA"  # describes the arrays
 # Each of these shows that orbax wrote a folder, even if the rest of it is lost.
 SIGNS = ("_METADATA", "default/_METADATA", "_CHECKPOINT_METADATA", "orbax.checkpoint", "manifest.ocdbt", "_sharding")
 DESCRIPTIONS = ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")  # of the whole checkpoint
@@ -17,15 +16,6 @@ WRITTEN = re.compile(
 def array_file(keys: tuple[str, ...], chunk: tuple[int, ...] | None = None) -> str:
     """The file of an array's chunk, or the one that describes the array."""
     return f"{'.'.join(keys)}/{'.zarray' if chunk is None else '.'.join(map(str, chunk)) or 0}"
-
-
-def holds_a_tree(folder: Path) -> bool:
-    return files.is_file(folder / "_METADATA")
-
-
-def require_small_description(folder: Path) -> None:
-    if holds_a_tree(folder):
-        files.require_within(folder / "_METADATA", files.MAX_JSON_BYTES)
 
 
 def mark_complete(folder: Path) -> None:

@@ -13,8 +13,8 @@ from flax import nnx
 from nnxfit._base.devices import to_host, unsplit
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.text import add_uniquely
-from nnxfit._base.types import Leaf, Metric, PyTree
 from nnxfit._steps.readings import Latest, Reading, Sum, Tally, divide, watched_for_nan, widen, without_repeated_loss
+from nnxfit._types import Leaf, Metric, PyTree
 
 
 class Entry(NamedTuple):

@@ -20,8 +20,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph
-from nnxfit._base.types import Leaf, Node, PyTree
 from nnxfit._compat.classes import around_calls
+from nnxfit._types import Leaf, Node, PyTree
 from nnxfit.data._fields import count_examples, lengths
 
 Changes = dict[int, Leaf]  # the arrays of the state that a step has changed, by position

@@ -8,7 +8,7 @@ import jax
 
 from nnxfit._base.graph import Arrays, Graph
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._compat import jaxprs
+from nnxfit._compiler import jaxprs
 from nnxfit._engine.accumulator import Totals
 from nnxfit._engine.explicit import Changes
 from nnxfit._engine.guard import Weights

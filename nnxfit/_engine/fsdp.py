@@ -9,9 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Graph, without_intermediates
-from nnxfit._base.types import Leaf
-from nnxfit._engine.axes import BatchAxis
-from nnxfit._engine.layout import Layout
+from nnxfit._engine.layout import BatchAxis, Layout
+from nnxfit._types import Leaf
 
 M = TypeVar("M", bound=nnx.Module)
 

@@ -16,8 +16,8 @@ from flax import nnx
 
 from nnxfit._base.devices import to_host
 from nnxfit._base.graph import Arrays, Graph
-from nnxfit._base.types import Leaf
 from nnxfit._engine.explicit import Changes
+from nnxfit._types import Leaf
 
 _MOST_BYTES_KEPT = 64 * 2**20
 _LESS_ON_AN_ACCELERATOR = 4  # whose weights must be copied to the host to be checked

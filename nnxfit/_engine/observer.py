@@ -12,13 +12,13 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import Arrays, Graph, KeyPath, by_path
-from nnxfit._base.types import Node, PyTree
 from nnxfit._compat.classes import around_calls
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._engine.runner import Runner
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import named_optimizers
 from nnxfit._steps.readings import watched_for_nan, widen
+from nnxfit._types import Node, PyTree
 from nnxfit.data._fields import BatchSpec, count_examples
 
 FINITE, INFINITE, NAN = range(3)

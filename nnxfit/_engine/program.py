@@ -10,12 +10,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from nnxfit._base.graph import Arrays
-from nnxfit._base.types import Leaf, PyTree
-from nnxfit._compat import cpu, jaxprs, scatter
+from nnxfit._compiler import jaxprs, rewrites
 from nnxfit._engine import cache
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
+from nnxfit._types import Leaf, PyTree
 
 # (state, a batch's fields, clock, totals.failed_at) -> (the arrays that changed, by position; the step's readings)
 FlatStep = Callable[[Arrays, Arrays, Clock, jax.Array], tuple[dict[int, Leaf], Entry]]
@@ -67,8 +67,8 @@ class Trace:
         closed, (self.changes, self.entry) = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
-            closed = jaxprs.rewrite(closed, partial(cpu.faster_form, one_device=layout.mesh is None))
-        self.lifted = jaxprs.lift_constants(scatter.without_padding(closed, layout.mesh, layout.parts))
+            closed = jaxprs.rewrite(closed, partial(rewrites.faster_form, one_device=layout.mesh is None))
+        self.lifted = jaxprs.lift_constants(rewrites.without_padding(closed, layout.mesh, layout.parts))
 
 
 class Program:

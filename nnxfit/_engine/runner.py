@@ -12,7 +12,6 @@ from flax import nnx
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._base.types import Leaf, PyTree
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.explicit import Changes
 from nnxfit._engine.guard import Weights, is_small
@@ -20,6 +19,7 @@ from nnxfit._engine.layout import Check, Layout
 from nnxfit._engine.program import StepRange, clock_at
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
+from nnxfit._types import Leaf, PyTree
 from nnxfit.data._blocks import Block, Destination
 from nnxfit.data._fields import BatchSpec
 from nnxfit.data._source import Source

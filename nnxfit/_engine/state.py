@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 import jax
 from flax import nnx
 
-from nnxfit._base import devices, modes
-from nnxfit._base.graph import Arrays, Graph, is_key, replaced, require_concrete, without_sown
-from nnxfit._base.types import Optimizers
+from nnxfit._base import devices
+from nnxfit._base.graph import Arrays, Graph, is_key, replaced, require_concrete, set_eval_mode_for_now, without_sown
 from nnxfit._engine.layout import Layout
+from nnxfit._types import Optimizers
 
 _BYTES_COPIED_AT_ONCE = 2**26
 
@@ -65,7 +65,7 @@ class TrainState:
         The model is in eval mode meanwhile, so that calling it disturbs neither statistics nor random streams.
         """
         given = self.hand_over()
-        restore_mode = modes.set_eval_mode_for_now(self.model)
+        restore_mode = set_eval_mode_for_now(self.model)
         try:
             use()
         finally:

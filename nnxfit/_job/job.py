@@ -10,7 +10,6 @@ import jax
 from flax import nnx
 
 from nnxfit._base.text import some
-from nnxfit._base.types import Data, PyTree
 from nnxfit._engine.layout import Check, Layout
 from nnxfit._job import own_steps, supervised
 from nnxfit._job.next_token import Shifted, warn_of_own_step
@@ -26,6 +25,7 @@ from nnxfit._steps.gradient import GradientStep, Objective, TrainStep
 from nnxfit._steps.losses import LossFn
 from nnxfit._steps.natural import NaturalStep
 from nnxfit._steps.objective import objective_score
+from nnxfit._types import Data, PyTree
 from nnxfit.data._open import open_source
 from nnxfit.data._reader import Reader
 from nnxfit.data._source import Source

@@ -7,8 +7,8 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._base.types import PyTree
 from nnxfit._steps.classes import PADDING, Task
+from nnxfit._types import PyTree
 
 _MOST_OTHERS = 4
 _REGRESSION = "For regression, pass a loss_fn such as nnxfit.metrics.mse."

@@ -11,13 +11,13 @@ import numpy as np
 
 from nnxfit._base import cluster, devices
 from nnxfit._base.graph import by_path
-from nnxfit._base.types import PyTree
 from nnxfit._job.tasks import OwnLoss, Use, at_hand
 from nnxfit._job.tracer import Tracer
 from nnxfit._steps.classes import PADDING, spread
 from nnxfit._steps.fields import CallReader
 from nnxfit._steps.losses import Result
 from nnxfit._steps.supervised import Supervised, heads
+from nnxfit._types import PyTree
 from nnxfit.data._fields import LABEL_NAMES, Batch, keys_named, spec_of
 
 TOKENS = "input_ids"

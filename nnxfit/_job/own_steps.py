@@ -10,8 +10,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import Graph
-from nnxfit._base.types import PyTree
-from nnxfit._compat import jaxprs
+from nnxfit._compiler import jaxprs
 from nnxfit._job.next_token import TOKENS, warn_of_own_step
 from nnxfit._job.probe import compile_apart, rows_to_try
 from nnxfit._job.tasks import OwnLoss, Use, try_loss
@@ -21,6 +20,7 @@ from nnxfit._steps.gradient import Objective
 from nnxfit._steps.objective import label_key
 from nnxfit._steps.readings import Mean, loss_and_metrics, scalar_loss
 from nnxfit._steps.spy import noting_calls
+from nnxfit._types import PyTree
 from nnxfit.data._fields import spec_of
 from nnxfit.data._source import Source
 

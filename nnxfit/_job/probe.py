@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxfit._base.types import PyTree
-from nnxfit._compat import jaxprs
+from nnxfit._compiler import jaxprs
 from nnxfit._engine import cache
 from nnxfit._steps.classes import Form
+from nnxfit._types import PyTree
 
 _MOST_OUTPUTS = 2**22  # in one try, where an example has fewer
 # With more classes than this, only the first ones, the last ones and the loss's own constants are tried.

@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import types_of
-from nnxfit._base.types import PyTree
 from nnxfit._job.labels import by_name, counted, label_problem, survey
 from nnxfit._job.next_token import Shifted, find_shift
 from nnxfit._job.probe import compile_apart
@@ -23,6 +22,7 @@ from nnxfit._steps.fields import CallReader, source_of
 from nnxfit._steps.losses import LossFn
 from nnxfit._steps.readings import Mean, scalar_loss
 from nnxfit._steps.supervised import Supervised, heads, require_equal_lengths
+from nnxfit._types import PyTree
 from nnxfit.data._fields import Batch, count_examples
 from nnxfit.data._source import Source
 

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from nnxfit._base.graph import types_of
-from nnxfit._base.types import PyTree
 from nnxfit._job.labels import Seen, outside, survey
 from nnxfit._job.probe import LossProbe
 from nnxfit._steps import classes
 from nnxfit._steps.classes import PADDING, Task
+from nnxfit._types import PyTree
 from nnxfit.data._fields import count_examples, spec_of
 from nnxfit.data._reader import Reader
 from nnxfit.data._source import Source

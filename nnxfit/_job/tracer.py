@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base.graph import Graph, eval_graph, types_of, without_sown
-from nnxfit._base.types import PyTree
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
+from nnxfit._types import PyTree
 from nnxfit.data._fields import spec_of
 
 

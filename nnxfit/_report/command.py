@@ -12,10 +12,10 @@ from pathlib import Path
 
 from nnxfit._base import files, text
 from nnxfit._base.files import Row
-from nnxfit._checkpoint import runs
-from nnxfit._checkpoint.names import KINDS
 from nnxfit._report.listing import Runs, as_table, list_runs, size
 from nnxfit._report.summary import COLUMNS, HPARAM, summarise
+from nnxfit._store import runs
+from nnxfit._store.runs import KINDS
 
 _ROOTS = ("checkpoints", "logs")
 _COLUMN_OF_HEADER = {"time": "seconds", "size": "bytes"}

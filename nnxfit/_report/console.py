@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import duration, number, printable, short_path
-from nnxfit._loop.loggers import Status
+from nnxfit._report.loggers import Status
 
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 30
 _METRICS_IN_THE_BAR = 3

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnxfit._base.checks import brief
-from nnxfit._base.types import Json
+from nnxfit._types import Json
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from nnxfit._base import files, text
 from nnxfit._base.files import DamagedError, PathLike, Row
-from nnxfit._base.types import Json
-from nnxfit._checkpoint import runs
-from nnxfit._checkpoint.names import KINDS
-from nnxfit._loop.curves import draw_runs
+from nnxfit._report.figures import draw_runs
 from nnxfit._report.summary import COLUMNS, HPARAM, size_of, summarise
+from nnxfit._store import runs
+from nnxfit._store.runs import KINDS
+from nnxfit._types import Json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

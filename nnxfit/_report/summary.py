@@ -10,10 +10,10 @@ from pathlib import Path
 
 from nnxfit._base import buckets, files
 from nnxfit._base.files import DamagedError, Row
-from nnxfit._base.types import Json
-from nnxfit._checkpoint import runs
-from nnxfit._checkpoint.names import HISTORY, MANIFEST
 from nnxfit._report.hparams import flat
+from nnxfit._store import runs
+from nnxfit._store.runs import HISTORY, MANIFEST
+from nnxfit._types import Json
 
 HPARAM = "hparams."
 COLUMNS = (

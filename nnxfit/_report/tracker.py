@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
-from nnxfit._base.types import Json
-from nnxfit._loop.loggers import Status
+from nnxfit._report.loggers import Status
 from nnxfit._report.series import Point, Series
+from nnxfit._types import Json
 
 SECONDS_OF_PATIENCE = 30.0  # with a tracker that makes no progress
 _SECONDS_OF_PATIENCE_AFTER_A_SIGNAL = 10.0

@@ -13,10 +13,10 @@ from typing import cast
 from nnxfit._base import buckets, checks, files
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
-from nnxfit._loop.loggers import Logger, Status
-from nnxfit._report.mlflow_run import MLflow
+from nnxfit._report.loggers import Logger, Status
+from nnxfit._report.mlflow import MLflow
 from nnxfit._report.tracker import RunInfo
-from nnxfit._report.wandb_run import WandB
+from nnxfit._report.wandb import WandB
 
 AnyLogger = Logger | MLflow | WandB
 

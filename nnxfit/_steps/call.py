@@ -10,8 +10,8 @@ from typing import Literal
 import jax
 from flax import nnx
 
-from nnxfit._base.modes import FLAGS
-from nnxfit._base.types import Node, PyTree
+from nnxfit._base.graph import FLAGS
+from nnxfit._types import Node, PyTree
 
 _MOST_VARIADIC_INPUTS = 16
 # Folded into the clock's key, so that the model's keys differ from all that a step splits off it.

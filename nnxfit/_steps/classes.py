@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 
 from nnxfit._base.checks import brief
-from nnxfit._base.types import PyTree, Shape
 from nnxfit._steps.readings import Mean, widen
+from nnxfit._types import PyTree, Shape
 
 # The label of padding, as in PyTorch and Hugging Face.
 PADDING = -100

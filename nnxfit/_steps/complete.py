@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping
 import jax
 from flax import nnx
 
-from nnxfit._base.graph import by_path
-from nnxfit._base.modes import set_mode
-from nnxfit._base.types import Node, Optimizers, PyTree
+from nnxfit._base.graph import by_path, set_mode
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.classes import Task, applying
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import TrainStep
 from nnxfit._steps.readings import Latest, Reading, as_readings, tracing_a_step
 from nnxfit._steps.skipping import Skipping
+from nnxfit._types import Node, Optimizers, PyTree
 from nnxfit.data._fields import count_examples
 from nnxfit.optim._constraints import constraint_counts, enforce_constraints
 from nnxfit.optim._rates import learning_rates

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnxfit._base.types import PyTree
 from nnxfit._steps import classes
 from nnxfit._steps.fields import CallReader
 from nnxfit._steps.readings import Sum, divide, scalar_loss, standing_for
 from nnxfit._steps.supervised import heads
+from nnxfit._types import PyTree
 
 
 def loss_fn(

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import jax
 from flax import nnx
 
-from nnxfit._base.checks import brief, instance_of
+from nnxfit._base.checks import brief
 from nnxfit._base.graph import by_path, eval_graph, types_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree, RawItem
+from nnxfit._compat.classes import instance_of
 from nnxfit._steps.call import Call
+from nnxfit._types import PyTree, RawItem
 from nnxfit.data._convert import NotConverted, has_arrays, is_column, stack_rows, to_numpy
 from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, Batch, count_examples, keys_named, lengths
 from nnxfit.data._reader import Reader, fields_of, listed_fields

@@ -9,11 +9,11 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.graph import Arrays, Graph, replaced
-from nnxfit._base.types import Leaf, Node, PyTree
-from nnxfit._compat.bfloat16 import mixed_precision, with_bfloat16_products
+from nnxfit._compiler.bfloat16 import mixed_precision, with_bfloat16_products
 from nnxfit._steps import microbatch
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
+from nnxfit._types import Leaf, Node, PyTree
 from nnxfit.data._fields import count_examples
 from nnxfit.optim._arguments import ascent, update_arguments
 from nnxfit.optim._rules import explaining_injection

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxfit._base.types import PyTree
 from nnxfit._steps.classes import spread
 from nnxfit._steps.readings import (
     Mean,
@@ -24,6 +23,7 @@ from nnxfit._steps.readings import (
     tracing_a_step,
     widen,
 )
+from nnxfit._types import PyTree
 
 # The name of a reading that gives no metric, and warns if the loss of a batch was not the mean of its examples'.
 _CHECK = "nnxfit: is the loss a mean"

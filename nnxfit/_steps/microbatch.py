@@ -10,9 +10,9 @@ from flax import nnx
 
 from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import Arrays
-from nnxfit._base.types import Leaf, PyTree
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import Reading, Tally, widen
+from nnxfit._types import Leaf, PyTree
 from nnxfit.data._fields import lengths, spec_of
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base import checks
-from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.fields import CallReader
@@ -16,6 +15,7 @@ from nnxfit._steps.gradient import Differentiable, TrainStep
 from nnxfit._steps.losses import LossFn
 from nnxfit._steps.readings import as_readings, scalar_loss, widen, with_loss
 from nnxfit._steps.supervised import Supervised
+from nnxfit._types import PyTree
 from nnxfit.data._fields import count_examples
 
 HessianSqrt = Callable[[PyTree, PyTree], PyTree]

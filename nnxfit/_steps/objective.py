@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Mapping
 
 from flax import nnx
 
-from nnxfit._base.types import PyTree
 from nnxfit._steps import classes
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.gradient import Objective
 from nnxfit._steps.readings import loss_and_metrics, with_loss
 from nnxfit._steps.spy import noting_calls
+from nnxfit._types import PyTree
 from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, keys_named
 
 

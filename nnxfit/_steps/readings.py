@@ -13,7 +13,7 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.text import add_uniquely
-from nnxfit._base.types import Leaf, Metric, PyTree
+from nnxfit._types import Leaf, Metric, PyTree
 
 _STATIC = {"static": True}
 

@@ -10,9 +10,9 @@ from flax import nnx
 
 from nnxfit._base.graph import Graph, replaced
 from nnxfit._base.text import add_uniquely
-from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import Part, anatomy
 from nnxfit._steps.readings import Reading, Sum, Tally, widen
+from nnxfit._types import PyTree
 
 
 class Skipping:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from nnxfit._base.types import PyTree
 from nnxfit._compat.classes import around_calls
+from nnxfit._types import PyTree
 
 
 class Noted(NamedTuple):

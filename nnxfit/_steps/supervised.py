@@ -10,13 +10,13 @@ from flax import nnx
 
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree
 from nnxfit._steps import classes
 from nnxfit._steps.call import Call
 from nnxfit._steps.classes import PADDING, Task
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.losses import Loss, LossFn, Result
 from nnxfit._steps.readings import Sum, divide, scalar_loss, standing_for, total_and_count, widen, with_loss
+from nnxfit._types import PyTree
 from nnxfit.data._fields import Batch, lengths
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nnxfit._base import checks
-from nnxfit._base.types import Json
 from nnxfit._report import hparams
+from nnxfit._types import Json
 
 Setting = dict[str, Any]  # hparams as the user gave them
 

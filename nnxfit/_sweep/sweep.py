@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from nnxfit._base import checks, cluster, files, text
-from nnxfit._base.files import DamagedError, PathLike, as_path
-from nnxfit._base.types import Data
-from nnxfit._checkpoint import locks, runs
-from nnxfit._checkpoint.names import VERSION, require_version
-from nnxfit._fit.fit import fit
-from nnxfit._fit.load_run import load_run
-from nnxfit._loop.run import Run
+from nnxfit._base.files import VERSION, DamagedError, PathLike, as_path, require_version
+from nnxfit._run.fit import fit
+from nnxfit._run.load_run import load_run
+from nnxfit._run.run import Run
+from nnxfit._store import locks, runs
 from nnxfit._sweep.settings import Setting, differences, expand
 from nnxfit._sweep.table import Sweep, describe, outcome
+from nnxfit._types import Data
 from nnxfit.data._batches import is_whole_set
 
 Build = Callable[[Setting], object]

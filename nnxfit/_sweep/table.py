@@ -7,10 +7,10 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from nnxfit._base import text
-from nnxfit._base.figures import figure, literal
 from nnxfit._base.files import PathLike
-from nnxfit._loop.run import Run
 from nnxfit._report import hparams
+from nnxfit._report.figures import figure, literal
+from nnxfit._run.run import Run
 from nnxfit._sweep.settings import Setting, differences
 
 if TYPE_CHECKING:

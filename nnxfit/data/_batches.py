@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from nnxfit._base import checks
-from nnxfit._base.types import Data, PyTree, RawItem
 from nnxfit._compat import grain_epochs
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Data, PyTree, RawItem
 from nnxfit.data import _padding
 from nnxfit.data._convert import NotConverted, is_column, to_numpy
 from nnxfit.data._examples import Rows, read_many
@@ -148,10 +149,10 @@ class Batcher:
         self.arrays: PyTree = None
         self.padding: Padding | None = None
         self.filtered = grain_epochs.is_filtered(data)
-        if checks.instance_of(data, "datasets", "DatasetDict"):
+        if instance_of(data, "datasets", "DatasetDict"):
             raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
         if pad is not False and is_fields(data):
-            data = Rows(dict(data) if checks.instance_of(data, "pandas", "DataFrame") else data)
+            data = Rows(dict(data) if instance_of(data, "pandas", "DataFrame") else data)
         if is_whole_set(data) or may_be_whole_set(data):
             self.arrays = Reader().whole_set(data)
             self.size = common_length(self.arrays)

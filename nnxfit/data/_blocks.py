@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from nnxfit._base.types import Json, Leaf, PyTree
+from nnxfit._types import Json, Leaf, PyTree
 from nnxfit.data._fields import BatchSpec
 
 # Gives the number of batches that a block holds, from their shape and the most that are expected in a row.

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from nnxfit._base import devices
-from nnxfit._base.checks import instance_of
 from nnxfit._base.text import some
-from nnxfit._base.types import Leaf, PyTree, RawItem
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Leaf, PyTree, RawItem
 from nnxfit.data._fields import Batch
 
 # A list of up to this many arrays may be a model's several inputs. A longer one holds a row for each example.

@@ -5,8 +5,8 @@ import numbers
 import warnings
 from collections.abc import Callable
 
-from nnxfit._base.types import Data
 from nnxfit._compat.loaders import splits_a_shuffle
+from nnxfit._types import Data
 
 # Where a PyTorch DataLoader keeps the parts that decide its order.
 _PARTS = ("sampler", "batch_sampler", "dataset")

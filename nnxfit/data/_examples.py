@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from nnxfit._base.checks import instance_of
 from nnxfit._base.text import some
-from nnxfit._base.types import Data, PyTree, RawItem
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Data, PyTree, RawItem
 
 
 class Examples:

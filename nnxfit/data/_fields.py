@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree, Shape
+from nnxfit._types import PyTree, Shape
 
 INPUT_NAMES = frozenset(
     {"image", "images", "img", "pixel_values", "x", "input", "inputs", "input_ids", "features", "data"}

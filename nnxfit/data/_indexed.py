@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from nnxfit._base import cluster
-from nnxfit._base.types import Data, Json, PyTree
 from nnxfit._compat import grain_epochs
+from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
 from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination

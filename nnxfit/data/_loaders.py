@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nnxfit._base.checks import instance_of
-from nnxfit._base.types import Data, Json, RawItem
 from nnxfit._compat import grain_epochs
+from nnxfit._compat.classes import instance_of
 from nnxfit._compat.loaders import with_own_workers
+from nnxfit._types import Data, Json, RawItem
 from nnxfit.data._epochs import parts_of
 
 

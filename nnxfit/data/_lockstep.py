@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from nnxfit._base import cluster
-from nnxfit._base.types import Json
+from nnxfit._types import Json
 
 T = TypeVar("T")
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 from nnxfit._base import checks
-from nnxfit._base.types import Data
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Data
 from nnxfit.data._batches import (
     DEFAULT_BATCH_SIZE,
     Batcher,
@@ -38,12 +39,12 @@ def open_source(
         raise TypeError(f"{name} must be data, got the text {data!r:.60}. Read it with nnxfit.data.load.")
     if isinstance(data, list | tuple | dict) and len(data) == 0:
         raise ValueError(f"{name} is empty: it has no examples.")
-    if checks.instance_of(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if instance_of(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"{name} holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
     if batch_size and getattr(data, "batch_sampler", None) is not None:
         raise ValueError(f"{name} is a DataLoader, which yields batches already. Leave batch_size out.")
     data, trains = _plain_form(data, name, batch_size, reader), seed is not None
-    if checks.instance_of(data, "datasets", "Dataset"):
+    if instance_of(data, "datasets", "Dataset"):
         data = data.with_format(None) if data.format["type"] in ("pandas", "polars", "arrow") else data
         batch_size = batch_size or (DEFAULT_BATCH_SIZE if _rows_are_examples(data, name, reader) else None)
     if are_examples(data):

@@ -12,7 +12,7 @@ import numpy as np
 from nnxfit._base import checks, cluster
 from nnxfit._base.graph import KeyPath, by_path, name_of, path_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree, RawItem
+from nnxfit._types import PyTree, RawItem
 from nnxfit.data._convert import to_numpy
 from nnxfit.data._fields import LABEL_NAMES, Batch
 from nnxfit.data._reader import Reader

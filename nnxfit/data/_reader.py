@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 
-from nnxfit._base.types import PyTree, RawItem
+from nnxfit._types import PyTree, RawItem
 from nnxfit.data._convert import (
     NotConverted,
     holds_examples,

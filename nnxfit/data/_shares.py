@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from nnxfit._base import cluster
-from nnxfit._base.types import Data, Json, Leaf, PyTree
+from nnxfit._types import Data, Json, Leaf, PyTree
 from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._convert import is_global

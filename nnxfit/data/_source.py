@@ -12,7 +12,7 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._base.types import Data, Json, PyTree
+from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
 from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._convert import labels_on_host, wraps_around

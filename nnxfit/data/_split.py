@@ -10,8 +10,9 @@ import numpy as np
 
 from nnxfit._base import checks
 from nnxfit._base.text import some
-from nnxfit._base.types import Data, RawItem
 from nnxfit._compat import grain_epochs
+from nnxfit._compat.classes import instance_of
+from nnxfit._types import Data, RawItem
 from nnxfit.data._batches import is_fields, is_indexable
 from nnxfit.data._examples import Rows, Subset, by_position, map_columns, read_many
 from nnxfit.data._fields import LABEL_NAMES, keys_named
@@ -41,7 +42,7 @@ def split(data: Data, fraction: float, *, seed: int, stratify: bool | str | Data
     """
     if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction is the share to hold out, above 0 and below 1, got {checks.brief(fraction)}.")
-    if checks.instance_of(data, "datasets", "DatasetDict"):
+    if instance_of(data, "datasets", "DatasetDict"):
         raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
     if isinstance(data, str | bytes) or not (is_fields(data) or is_indexable(data)):
         raise TypeError(
@@ -95,11 +96,11 @@ def _classes(data: Data, stratify: bool | str | Data, size: int) -> np.ndarray:
 def _labels(data: Data, name: bool | str) -> RawItem:
     if isinstance(data, ImageFolder) and name in (True, "label"):
         return data.labels
-    if checks.instance_of(data, "pandas", "DataFrame"):
+    if instance_of(data, "pandas", "DataFrame"):
         data = dict(data)
     if is_fields(data):
         return data[_label_key(data, name)]
-    if checks.instance_of(data, "datasets", "Dataset") and data.format["type"] != "custom":
+    if instance_of(data, "datasets", "Dataset") and data.format["type"] != "custom":
         return data.with_format(None)[_label_key(dict.fromkeys(data.column_names), name)][:]
     if grain_epochs.is_filtered(data):
         raise ValueError("A filtered grain data set cannot be stratified by its labels. Split it before .filter().")
@@ -128,7 +129,7 @@ def _part(data: Data, indices: np.ndarray) -> Data:
         on_disk: list[bool] = []
         map_columns(lambda column: on_disk.append(_is_on_disk(column)), data)
         return Subset(Rows(data), indices) if any(on_disk) else map_columns(lambda c: _rows(c, indices), data)
-    if isinstance(data, ImageFolder) or checks.instance_of(data, "datasets", "Dataset"):
+    if isinstance(data, ImageFolder) or instance_of(data, "datasets", "Dataset"):
         return data.select(indices)
     if grain_epochs.is_map(data):
         return grain_epochs.subset(data, indices)
@@ -147,4 +148,4 @@ def _rows(column: RawItem, indices: np.ndarray) -> RawItem:
         return [column[i] for i in indices.tolist()]
     if hasattr(column, "tocsr"):
         return column.tocsr()[indices]
-    return by_position(column.numpy() if checks.instance_of(column, "tensorflow", "Tensor") else column)[indices]
+    return by_position(column.numpy() if instance_of(column, "tensorflow", "Tensor") else column)[indices]

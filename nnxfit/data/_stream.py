@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from nnxfit._base import cluster
-from nnxfit._base.types import Data, Json, PyTree, RawItem
+from nnxfit._types import Data, Json, PyTree, RawItem
 from nnxfit.data import _shares
 from nnxfit.data._convert import on_host
 from nnxfit.data._fields import spec_of, stack

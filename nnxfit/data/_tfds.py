@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from nnxfit._base.files import PathLike
-from nnxfit._base.types import Data, RawItem
+from nnxfit._types import Data, RawItem
 from nnxfit.data._convert import to_numpy
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base import files
-from nnxfit._base.tensor_files import TensorFiles
-from nnxfit._base.types import Json
+from nnxfit._types import Json
+from nnxfit._weights.tensor_files import TensorFiles
 from nnxfit.models._hub import Config, Repository
 from nnxfit.models._resnet import Layer, Preprocessing, ResNet
 from nnxfit.models._transformers import ACTIVATIONS, BERT, GPT2, HeadReads, Sizes

@@ -5,10 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
-from nnxfit._base import checks, files, tensor_files, text
+from nnxfit._base import checks, files, text
 from nnxfit._base.files import PathLike
-from nnxfit._base.tensor_files import TensorFiles
-from nnxfit._base.types import Json
+from nnxfit._types import Json
+from nnxfit._weights import tensor_files
+from nnxfit._weights.tensor_files import TensorFiles
 
 T = TypeVar("T")
 

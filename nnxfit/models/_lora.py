@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nnxfit._base import checks, devices, text
-from nnxfit._base.types import Node, Shape
 from nnxfit._compat.classes import convolve, set_class
+from nnxfit._types import Node, Shape
 
 M = TypeVar("M", bound=nnx.Module)
 _KINDS: Node = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)

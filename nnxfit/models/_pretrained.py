@@ -11,7 +11,7 @@ from flax import nnx
 
 from nnxfit._base import checks, cluster, text
 from nnxfit._base.files import PathLike
-from nnxfit._base.types import Node, Shape
+from nnxfit._types import Node, Shape
 from nnxfit.models._families import Recipe, Saved, family_of
 from nnxfit.models._hub import Repository
 

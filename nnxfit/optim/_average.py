@@ -9,9 +9,8 @@ import optax
 from flax import nnx
 
 from nnxfit._base import checks
-from nnxfit._base.graph import by_path, without_sown
-from nnxfit._base.modes import set_mode
-from nnxfit._base.types import Leaf, PyTree
+from nnxfit._base.graph import by_path, set_mode, without_sown
+from nnxfit._types import Leaf, PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 M = TypeVar("M", bound=nnx.Module)

@@ -12,7 +12,7 @@ from nnxfit._base import checks
 from nnxfit._base.devices import sharded_like
 from nnxfit._base.graph import name_of, path_of
 from nnxfit._base.text import some
-from nnxfit._base.types import PyTree
+from nnxfit._types import PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 Projection = Callable[[jax.Array], jax.Array]

@@ -9,7 +9,7 @@ import optax
 
 from nnxfit._base import checks
 from nnxfit._base.devices import sharded_like
-from nnxfit._base.types import PyTree
+from nnxfit._types import PyTree
 from nnxfit.optim._average import debiased_gain
 
 

@@ -9,7 +9,7 @@ import optax
 
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path
-from nnxfit._base.types import PyTree
+from nnxfit._types import PyTree
 from nnxfit.optim._average import debiased_gain
 from nnxfit.optim._fisher import Preconditioner, bounded, diagonal_fisher
 

@@ -10,8 +10,8 @@ from enum import Enum, auto
 import jax
 import jax.numpy as jnp
 
-from nnxfit._base.types import Leaf, PyTree
 from nnxfit._compat.optax_parts import CHAINS, Part
+from nnxfit._types import Leaf, PyTree
 
 # Parts that leave the rate as it is.
 _NEUTRAL = frozenset({

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from nnxfit._base import checks
-from nnxfit._base.types import PyTree
+from nnxfit._types import PyTree
 
 _DEFAULT_RATE = 3e-3
 _DEFAULT_WARMUP = 0.05

@@ -10,8 +10,8 @@ import optax
 from flax import nnx
 
 from nnxfit._base import cluster
-from nnxfit._base.types import PyTree
 from nnxfit._compat.optax_parts import Part, anatomy
+from nnxfit._types import PyTree
 from nnxfit.optim._rates import learning_rates
 
 # A schedule does not say when it ends. It counts as ended if it is constant at these offsets, from 0 to 16 million.

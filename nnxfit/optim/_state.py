@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from nnxfit._base.graph import Graph, KeyPath
-from nnxfit._base.types import Leaf
+from nnxfit._types import Leaf
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base import checks, text
-from nnxfit._base.figures import figure
 from nnxfit._base.files import PathLike
-from nnxfit._base.types import Data
 from nnxfit._inference import predict
+from nnxfit._report.figures import figure
+from nnxfit._types import Data
 from nnxfit.privacy._attacks import ONLINE_FIXED, confidence, membership_tests, roc, tpr_at
 from nnxfit.privacy._examples import inputs_and_labels
 

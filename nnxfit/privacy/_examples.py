@@ -3,8 +3,8 @@
 import numpy as np
 from flax import nnx
 
-from nnxfit._base.types import Data, PyTree
 from nnxfit._steps.fields import CallReader
+from nnxfit._types import Data, PyTree
 
 
 def inputs_and_labels(data: Data) -> tuple[PyTree, np.ndarray]:

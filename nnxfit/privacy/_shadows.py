@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from nnxfit._base import checks, files
-from nnxfit._base.types import Data
-from nnxfit._checkpoint.model import load_ckpt
 from nnxfit._inference import predict
+from nnxfit._store.model import load_ckpt
 from nnxfit._sweep.sweep import Build, fit_arguments_from, sweep
+from nnxfit._types import Data
 from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_whole_set
 from nnxfit.data._fields import common_length
 from nnxfit.privacy._attacks import confidence, membership_tests

@@ -18,7 +18,7 @@ from s3_server import BUCKET, S3Server
 import nnxfit
 from nnxfit import Best, Callback, Checkpoint, Period, load_ckpt, load_run, save_ckpt
 from nnxfit._base import buckets, files
-from nnxfit._checkpoint import locks, store
+from nnxfit._store import locks, store
 
 pytestmark = [
     pytest.mark.slow,

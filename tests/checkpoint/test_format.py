@@ -15,10 +15,10 @@ from helpers import Net, assert_same
 
 from nnxfit import load_ckpt, save_ckpt
 from nnxfit._base import files
-from nnxfit._checkpoint import format, runs, storage, writer
-from nnxfit._checkpoint.find import find
-from nnxfit._checkpoint.names import MANIFEST, is_checkpoint
-from nnxfit._checkpoint.shards import shards_of
+from nnxfit._store import format, runs, storage, writer
+from nnxfit._store.find import find
+from nnxfit._store.runs import MANIFEST, is_checkpoint
+from nnxfit._store.shards import shards_of
 
 ABOUT = {"kind": "model", "step": 1}
 MINE = ["vocab.json", "notes/a.txt", "d/mine", "w/mine"]

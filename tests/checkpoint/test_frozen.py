@@ -12,7 +12,7 @@ from flax import nnx
 from helpers import Crash, Net, assert_same, blobs, crash_at, quiet_fit, weights
 
 from nnxfit import Best, Callback, Checkpoint, Period, load_ckpt, optim
-from nnxfit._checkpoint import writer
+from nnxfit._store import writer
 
 DATA = blobs()
 HEAD = nnx.All(nnx.Param, lambda path, _: path[1] == 1)

@@ -12,8 +12,8 @@ from helpers import Net, python
 
 from nnxfit import save_ckpt, sweep
 from nnxfit._base.files import DamagedError
-from nnxfit._checkpoint import locks, runs
-from nnxfit._checkpoint.find import find
+from nnxfit._store import locks, runs
+from nnxfit._store.find import find
 
 BEST = {"metric": "loss", "value": -math.inf, "step": 1, "epoch": 1, "mode": "min"}
 

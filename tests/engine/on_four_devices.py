@@ -28,8 +28,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import nnxfit
 from nnxfit import Best, Callback, fsdp, gradient_step, load_ckpt, metrics, optim
-from nnxfit._checkpoint import writer
 from nnxfit._engine import cache
+from nnxfit._store import writer
 
 DATA, TEST = blobs(51), blobs(37, seed=1)  # the last batches have 3 and 5 rows
 ONE = Mesh(np.array(jax.devices()[:1]), ("data",))

@@ -25,7 +25,7 @@ from helpers import (
 
 import nnxfit
 from nnxfit import Best, Callback, Period, gradient_step, metrics, optim
-from nnxfit._compat import jaxprs
+from nnxfit._compiler import jaxprs
 
 DATA, TEST = blobs(50), blobs(37, seed=1)
 

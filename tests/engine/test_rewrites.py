@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import Net, assert_same, bare_fit, blobs, compilations, in_batches, plain_loop
 
 import nnxfit
-from nnxfit._compat import convolutions, cpu, jaxprs
+from nnxfit._compiler import convolutions, jaxprs, rewrites
 
 
 def both_gradients(fn, *arrays, one_device=True, changed=True):
@@ -22,7 +22,7 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
         return jax.lax.map(lambda x: gradient(*x), [x[None] for x in xs])
 
     rewritten = jaxprs.transformed(
-        looped, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=one_device))
+        looped, functools.partial(jaxprs.rewrite, rule=functools.partial(rewrites.faster_form, one_device=one_device))
     )
     assert not changed or str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
     return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
@@ -114,7 +114,7 @@ def test_a_window_over_padding_that_is_not_zero():
         return jax.lax.reduce_window(jax.lax.pad(x, 10.0, [(1, 2, 1)]), 0.0, jax.lax.add, (2,), (1,), "VALID")
 
     faster = jaxprs.transformed(
-        slide, functools.partial(jaxprs.rewrite, rule=functools.partial(cpu.faster_form, one_device=True))
+        slide, functools.partial(jaxprs.rewrite, rule=functools.partial(rewrites.faster_form, one_device=True))
     )
     assert "_sum_pool_gradient" in str(jax.make_jaxpr(faster)(jnp.ones(2)))
     assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]

@@ -15,9 +15,9 @@ from jax.experimental import multihost_utils
 
 import nnxfit
 from nnxfit import Callback, Period
-from nnxfit._checkpoint import storage
-from nnxfit._checkpoint.format import SavedCheckpoint
-from nnxfit._compat import coordinator
+from nnxfit._compat import distributed
+from nnxfit._store import storage
+from nnxfit._store.format import SavedCheckpoint
 from nnxfit.data import own_share, same_everywhere
 
 DATA, TEST = blobs(51), blobs(37, seed=1)
@@ -188,7 +188,7 @@ def global_batches(me):
 def main(port, me, scenario):
     join_two_processes(port, me)
     if os.environ.get("WITHOUT_THE_COORDINATOR"):
-        coordinator.is_available = lambda: False
+        distributed.is_available = lambda: False
     if scenario == "everything":
         Path(f"found{me}").write_bytes(pickle.dumps(everything(me)))
     else:

@@ -24,7 +24,7 @@ from s3_server import BUCKET, S3Server, free_ports
 import nnxfit
 from nnxfit import Checkpoint, Period
 from nnxfit._base import buckets, files
-from nnxfit._checkpoint import in_bucket, locks
+from nnxfit._store import in_bucket, locks
 
 
 def worker(port, me, root, width, steps):

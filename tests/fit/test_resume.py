@@ -31,9 +31,9 @@ from helpers import (
 )
 
 from nnxfit import Best, Callback, Checkpoint, EarlyStop, Period, gradient_step, load_ckpt, load_run, metrics
-from nnxfit._loop import checkpointer
-from nnxfit._loop.period import Progress
-from nnxfit._loop.state import Boundary
+from nnxfit._base.period import Progress
+from nnxfit._run import checkpointer
+from nnxfit._run.state import Boundary
 
 DATA, TEST = blobs(50), blobs(30, seed=1)
 

@@ -16,7 +16,7 @@ from helpers import Crash, Net, bare_fit, blobs, crash_at, python, quiet_fit, sc
 
 import nnxfit
 from nnxfit import Callback, Checkpoint, Period
-from nnxfit._compat.wandb_files import records
+from nnxfit._compat.log_files import records
 from nnxfit._report import tracker, user
 from nnxfit.loggers import MLflow, WandB
 
@@ -106,7 +106,7 @@ def test_what_is_no_logger_is_refused_before_any_folder_is_made(wrong):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_names_become_ones_that_mlflow_takes(seed):
     validation = pytest.importorskip("mlflow.utils.validation")
-    from nnxfit._report.mlflow_run import _accepted
+    from nnxfit._report.mlflow import _accepted
 
     random = np.random.default_rng(seed)
     given = {

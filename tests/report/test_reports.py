@@ -18,9 +18,9 @@ from tensorboard.plugins.hparams import metadata
 
 import nnxfit
 from nnxfit import Callback, fit
-from nnxfit._loop.loggers import Status
-from nnxfit._loop.period import Progress
+from nnxfit._base.period import Progress
 from nnxfit._report.console import Console
+from nnxfit._report.loggers import Status
 
 DATA = blobs(48)
 

@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import ConvNet, assert_same, bare_fit, blobs, initializer, linear, objective, weights
 
 from nnxfit import Clock, gradient_step
-from nnxfit._compat.bfloat16 import mixed_precision
+from nnxfit._compiler.bfloat16 import mixed_precision
 
 DATA = blobs(46)
 HALF = gradient_step(objective, compute_dtype=jnp.bfloat16)

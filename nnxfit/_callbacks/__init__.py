@@ -1,1 +1,0 @@
-"""What can happen between steps. The public classes hold settings, from which each run builds its actions."""

@@ -1,1 +1,0 @@
-"""Checkpoints on disk. docs/checkpoints.md describes the format."""

@@ -1,0 +1,1 @@
+"""Reading and rewriting traced programs: faster operations on a CPU, bfloat16, and ONNX."""

@@ -1,0 +1,300 @@
+"""Reading and rewriting traced programs. Callers first ask `are_known`."""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from nnxfit._types import Leaf, PyTree
+
+Replacement = Callable[..., jax.Array] | None
+Rule = Callable[[str, list[Any], dict[str, Any]], Replacement]
+
+_NEWEST_KNOWN = (0, 12, 1)  # the cap in pyproject.toml
+# Before this, an operation under Explicit axes refuses an input that is whole on the same mesh with Auto axes.
+_MIXES_MESHES_FROM = (0, 12, 1)
+
+# On arrays, only these take a constant from outside as cheaply as a built-in one. `x ** 2.0` does not.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "lt", "le", "gt", "ge"})
+_CALLS = frozenset({"jit", "pjit"})
+# Their bodies have types of their own, which a replacement traced outside would not match.
+_OPAQUE = frozenset({"shard_map", "pallas_call"})
+_ROUNDINGS = frozenset({"round", "floor", "ceil", "sign"})
+_SHORT_ARRAY = 64
+_ASSUMED_WHILE_TRIPS = 16
+_FLOPS_PER_ELEMENT = 4
+
+
+def are_known() -> bool:
+    """Whether this release of JAX is one whose jaxprs this package has been tested on."""
+    return jax.__version_info__[:3] <= _NEWEST_KNOWN or os.environ.get("NNXFIT_TRUST_JAX") == "1"
+
+
+def call(closed: core.ClosedJaxpr, *arrays: Leaf) -> list[Leaf]:
+    return core.jaxpr_as_fun(closed)(*arrays)
+
+
+def rewrite(program: Any, rule: Rule) -> Any:
+    """Replaces operations, at any depth.
+
+    `rule(name, operand types, params)` returns None, or a function of the operands with the same result type.
+    An operation of one operand is first offered together with the one that made the operand, as "first+second",
+    with the first's operands and the params of both.
+    """
+    if not isinstance(program, core.Jaxpr):
+        return program.replace(jaxpr=rewrite(program.jaxpr, rule))
+
+    makers = {eqn.outvars[0]: eqn for eqn in program.eqns if len(eqn.outvars) == 1}
+    eqns = []
+    for eqn in program.eqns:
+        first = makers.get(eqn.invars[0]) if len(eqn.invars) == 1 and isinstance(eqn.invars[0], core.Var) else None
+        if replacement := (first and _replacement([first, eqn], rule)) or _replacement([eqn], rule):
+            eqn = replacement
+        elif eqn.primitive.name not in _OPAQUE:
+            eqn = with_bodies(eqn, lambda body: rewrite(body, rule))
+        eqns.append(eqn)
+    return program.replace(eqns=eqns)
+
+
+def _replacement(chain: list[Any], rule: Rule) -> Any:
+    operands = [v.aval for v in chain[0].invars]
+    params = chain[0].params | chain[-1].params
+    params |= {"out_sharding": None} if "out_sharding" in params else {}
+    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, params)
+    if function is None:
+        return None
+    with chain[-1].ctx.manager:
+        if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # so that no rule need think of sharded types
+            function = jax.sharding.auto_axes(function, axes=axes, out_sharding=chain[-1].outvars[0].aval.sharding.spec)
+    return equations(jax.jit(function), chain[-1], chain[0].invars, chain[-1].outvars)[0]
+
+
+def equations(function: Callable[..., PyTree], place: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The operations that compute `outputs = function(*inputs)`, under the settings of the operation `place`."""
+    with jax.disable_jit(False), place.ctx.manager:
+        traced: Any = jax.make_jaxpr(function)(*(atom.aval for atom in inputs)).jaxpr
+    names = dict(zip([*traced.invars, *traced.outvars], [*inputs, *outputs], strict=True))
+
+    def renamed(atoms: Sequence[Any]) -> list[Any]:
+        return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+    return [eqn.replace(invars=renamed(eqn.invars), outvars=renamed(eqn.outvars)) for eqn in traced.eqns]
+
+
+def with_bodies(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The operation with `change` applied to each program that it holds."""
+
+    def inside(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(inside, value))
+        return change(value) if _is_program(value) else value
+
+    return eqn.replace(params={k: inside(v) for k, v in eqn.params.items()}) if any(_programs_in(eqn)) else eqn
+
+
+def bodies(eqn: Any) -> list[Any]:
+    return list(map(_open, _programs_in(eqn)))
+
+
+def transformed(fn: Callable[..., PyTree], change: Callable[[Any], Any]) -> Callable[..., PyTree]:
+    """`fn`, a function of pytrees, with `change` applied to its program."""
+
+    def wrapper(*args: PyTree) -> PyTree:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), call(change(closed), *jax.tree.leaves(args)))
+
+    return wrapper
+
+
+def work(program: Any) -> float:
+    """A rough count of floating-point operations, from shapes alone."""
+    total = 0.0
+    for eqn in _open(program).eqns:
+        name, params = eqn.primitive.name, eqn.params
+        if inner := [work(each) for each in _programs_in(eqn)]:
+            trips = params["length"] if name == "scan" else _ASSUMED_WHILE_TRIPS if name == "while" else 1
+            total += trips * sum(inner)
+            continue
+        size = sum(math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars)
+        if name == "dot_general":
+            (contracted, _), _ = params["dimension_numbers"]
+            total += 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+        elif name == "conv_general_dilated":
+            kernel = eqn.invars[1].aval.shape
+            total += 2 * size * math.prod(kernel) / max(kernel[params["dimension_numbers"].rhs_spec[0]], 1)
+        else:
+            total += _FLOPS_PER_ELEMENT * size
+    return total
+
+
+def integers(program: Any) -> set[int]:
+    """The whole numbers that a program holds as constants, alone or in short arrays."""
+    values = list(getattr(program, "consts", ()))
+    found: set[int] = set()
+    for eqn in _open(program).eqns:
+        values += [atom.val for atom in eqn.invars if isinstance(atom, core.Literal)]
+        found.update(*map(integers, _programs_in(eqn)))
+    short = (value for value in values if np.size(value) <= _SHORT_ARRAY)
+    return found.union(*(np.ravel(x).tolist() for x in short if jax.dtypes.issubdtype(jax.typeof(x).dtype, np.integer)))
+
+
+def varies_smoothly(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs follow the marked inputs through floats alone, with no comparison or rounding between."""
+    jaxpr = _open(program)
+    smooth = {var for var, marked in zip(jaxpr.invars, inputs, strict=True) if marked}
+
+    def marks(atoms: Sequence[Any]) -> list[bool]:
+        return [isinstance(atom, core.Var) and atom in smooth for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _CALLS:
+            results = varies_smoothly(eqn.params["jaxpr"], marks(eqn.invars))
+        else:
+            results = [any(marks(eqn.invars)) and eqn.primitive.name not in _ROUNDINGS] * len(eqn.outvars)
+        pairs = zip(eqn.outvars, results, strict=True)
+        smooth.update(v for v, marked in pairs if marked and jax.dtypes.issubdtype(v.aval.dtype, np.inexact))
+    return marks(jaxpr.outvars)
+
+
+class Lifted(NamedTuple):
+    """A program whose constants have become its first inputs: `call(program, *arrays, *scalars, *inputs)`."""
+
+    program: Any
+    arrays: list[Any]
+    scalars: list[np.ndarray]
+
+
+def lift_constants(closed: core.ClosedJaxpr) -> Lifted:
+    """Makes inputs of the constants, so that programs that differ only in numbers become the same."""
+    jaxpr = closed.jaxpr
+    if jax.__version_info__ < _MIXES_MESHES_FROM and any(mesh.explicit_axes for mesh in meshes(jaxpr)):
+        return _lift_sharded_constants(closed)
+    inputs: dict[Hashable, tuple[Any, np.ndarray]] = {}
+
+    def lift(eqn: core.JaxprEqn, position: int, atom: Any) -> Any:
+        if not isinstance(atom, core.Literal) or not _liftable(eqn, atom):
+            return atom
+        value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
+        # One input serves a line of source that runs many times, as optax's do for each parameter. Equal
+        # values from different lines stay apart, since in the next run they may differ.
+        source = (eqn.source_info.traceback, eqn.primitive, position, atom.aval, value.tobytes())
+        if source not in inputs:
+            inputs[source] = (core.Var(atom.aval), value)
+        return inputs[source][0]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if any(isinstance(atom, core.Literal) for atom in eqn.invars):
+            eqn = _without_division(eqn)
+            eqn = eqn.replace(invars=[lift(eqn, i, atom) for i, atom in enumerate(eqn.invars)])
+        eqns.append(eqn)
+    invars = [*jaxpr.constvars, *(var for var, _ in inputs.values()), *jaxpr.invars]
+    program = core.ClosedJaxpr(jaxpr.replace(constvars=[], invars=invars, eqns=eqns), [])
+    return Lifted(program, list(closed.consts), [value for _, value in inputs.values()])
+
+
+def _lift_sharded_constants(closed: core.ClosedJaxpr) -> Lifted:
+    pairs: list[Any] = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    kept = {var: value for var, value in pairs if var.aval.sharding.mesh.empty}
+    lifted = {var: value for var, value in pairs if var not in kept}
+    jaxpr = closed.jaxpr.replace(constvars=list(kept), invars=[*lifted, *closed.jaxpr.invars])
+    return Lifted(core.ClosedJaxpr(jaxpr, list(kept.values())), list(lifted.values()), [])
+
+
+def meshes(jaxpr: Any) -> set[jax.sharding.AbstractMesh]:
+    """Those in the types of the arrays that a program computes."""
+    found = {var.aval.sharding.mesh for eqn in jaxpr.eqns for var in eqn.outvars if hasattr(var.aval, "sharding")}
+    return {mesh for mesh in found if not mesh.empty}
+
+
+def fingerprint(program: Any) -> Hashable:
+    """A value that is equal for two programs only if they compute the same."""
+    jaxpr = _open(program)
+    numbers: dict[Any, int] = {}
+
+    def define(variables: Sequence[Any]) -> Hashable:
+        for var in variables:
+            numbers.setdefault(var, len(numbers))
+        return tuple(var.aval for var in variables)
+
+    def use(atoms: Sequence[Any]) -> Hashable:
+        return tuple((a.aval, _value_key(a.val)) if isinstance(a, core.Literal) else numbers[a] for a in atoms)
+
+    parts = [define([*jaxpr.constvars, *jaxpr.invars]), _value_key(list(getattr(program, "consts", ())))]
+    for eqn in jaxpr.eqns:
+        params = eqn.params
+        if eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
+            # The derivative rules are new closures in every trace, and a finished program never runs them.
+            params = {name: value for name, value in params.items() if _is_program(value)}
+        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), _context(eqn), define(eqn.outvars)))
+    return (*parts, use(jaxpr.outvars))
+
+
+def _context(eqn: core.JaxprEqn) -> Hashable:
+    """The settings that an operation was traced under, such as how random numbers are made."""
+    names = getattr(eqn.ctx, "__slots__", None) or vars(eqn.ctx)
+    return tuple((name, _value_key(getattr(eqn.ctx, name, None))) for name in names if not name.startswith("_"))
+
+
+def _without_division(eqn: Any) -> Any:
+    """`array / 255` as `array * (1 / 255)`. XLA does the same, but only for a constant that it can see."""
+    divisor, result = eqn.invars[-1], eqn.outvars[0].aval if eqn.outvars else None
+    if eqn.primitive.name != "div" or not isinstance(divisor, core.Literal) or result is None or result.size == 1:
+        return eqn
+    kind: Any = divisor.aval
+    if kind.dtype != np.float32 or kind.shape or not 1e-30 < abs(float(divisor.val)) < 1e30:
+        return eqn
+    (product,) = jax.make_jaxpr(jax.lax.mul)(np.float32(1), np.float32(1)).eqns
+    factor = core.Literal(np.float32(1) / np.float32(divisor.val), divisor.aval)
+    return eqn.replace(primitive=product.primitive, params=product.params, invars=[eqn.invars[0], factor])
+
+
+def _liftable(eqn: core.JaxprEqn, literal: Any) -> bool:
+    dtype, name = literal.aval.dtype, eqn.primitive.name
+    is_float = jax.dtypes.issubdtype(dtype, np.floating)
+    if literal.aval.shape or not (is_float or jax.dtypes.issubdtype(dtype, np.integer)):
+        return False
+    if all(getattr(v.aval, "size", None) == 1 for v in eqn.outvars):
+        return name in _ARITHMETIC or name in _CALLS or is_float
+    # The compiler simplifies around 0 and infinity, as in relu. A factor of 0 is a setting like any other.
+    special = is_float and name != "mul" and float(literal.val) in (0, math.inf, -math.inf)
+    return is_float and not special and (name in _ARITHMETIC or name in _CALLS)
+
+
+def _value_key(value: Any) -> Hashable:
+    if _is_program(value):
+        return fingerprint(value)
+    if isinstance(value, dict):
+        return tuple((name, _value_key(item)) for name, item in value.items())
+    if type(value) in (tuple, list):
+        return tuple(map(_value_key, value))
+    if isinstance(value, float):
+        return float, value.hex()  # tells 0.0 from -0.0, and lets NaN equal itself
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        try:
+            array = np.asarray(value)
+        except (TypeError, RuntimeError):  # a typed key, or an array on other hosts
+            return object()
+        return array.shape, array.dtype, array.tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # equal to nothing, so the program is never shared
+    return value
+
+
+def _is_program(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def _open(program: Any) -> Any:
+    return program if isinstance(program, core.Jaxpr) else program.jaxpr
+
+
+def _programs_in(eqn: core.JaxprEqn) -> Iterator[Any]:
+    for value in eqn.params.values():
+        yield from filter(_is_program, value if type(value) is tuple else (value,))

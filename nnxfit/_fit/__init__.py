@@ -1,1 +1,0 @@
-"""`fit`: checks the arguments and assembles the parts."""

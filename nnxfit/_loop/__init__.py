@@ -1,1 +1,0 @@
-"""The host loop: what is due when, signals, and the `Run` that callbacks see."""

@@ -1,0 +1,175 @@
+"""A run in MLflow."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from urllib.parse import urlparse
+
+from PIL import Image
+
+from nnxfit._base import checks
+from nnxfit._base.files import PathLike
+from nnxfit._base.text import printable
+from nnxfit._report.hparams import flat
+from nnxfit._report.loggers import Status
+from nnxfit._report.series import Histogram, Point
+from nnxfit._report.tracker import Names, RunInfo, import_extra
+
+_STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED"}
+_MAX_NAME_BYTES = 240
+_MAX_TEXT = 6000
+_PARAMS_AT_ONCE = 20  # a request may have 1 MB
+_METRICS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class MLflow:
+    """Sends a run's hparams, curves, media and final status to MLflow. Needs the extra `mlflow`.
+
+    A resumed run continues the same MLflow run. Inside `mlflow.start_run()`, it becomes a child of that run.
+
+    Attributes:
+        experiment: the experiment's name. It is created if it does not exist. None means MLflow's current experiment.
+        tracking_uri: a server's URL or a store, such as "sqlite:///mlflow.db". None means MLflow's current setting.
+        name: the run's name. None means the name of the run's folders.
+        tags: tags for the run.
+
+    >>> import os, mlflow
+    >>> from nnxfit import fit, loggers
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> store = f"sqlite:///{os.path.abspath('mlflow.db')}"
+    >>> tracker = loggers.MLflow("demo", tracking_uri=store)
+    >>> run = fit(model, data, num_epochs=1, hparams={"width": 2}, loggers=[tracker], progress=False)
+    >>> client = mlflow.MlflowClient(store)
+    >>> client.search_runs(client.get_experiment_by_name("demo").experiment_id)[0].data.params
+    {'width': '2'}
+    """
+
+    experiment: str | None = None
+    _: KW_ONLY
+    tracking_uri: PathLike | None = None
+    name: str | None = None
+    tags: Mapping[str, object] | None = None
+
+    def __post_init__(self) -> None:
+        import_extra("mlflow")
+        kinds = {"experiment": str, "tracking_uri": str | os.PathLike, "name": str, "tags": Mapping}
+        for argument, kind in kinds.items():
+            if (value := getattr(self, argument)) is not None and not isinstance(value, kind):  # type: ignore[arg-type]
+                raise TypeError(
+                    f"{argument} must be a {'dict' if kind is Mapping else 'string'}, got {checks.brief(value)}."
+                )
+        if re.match(r"(https?|sqlite|file)://", self.experiment or ""):
+            raise ValueError(f"The first argument names the experiment. Pass tracking_uri={self.experiment!r}.")
+
+
+class MLflowRun:
+    """It has a client of its own, and leaves MLflow's active run alone."""
+
+    def __init__(self, settings: MLflow, info: RunInfo) -> None:
+        self._mlflow, self._settings, self._info = import_extra("mlflow"), settings, info
+        self._uri = os.fspath(settings.tracking_uri or self._mlflow.get_tracking_uri())
+        self._parent = self._mlflow.active_run() if self._uri == self._mlflow.get_tracking_uri() else None
+        self._accepted = partial(_accepted, as_files=urlparse(self._uri).scheme in ("", "file"))
+        self._metrics, self._artifacts = Names(self._accepted, ["epoch"]), Names(partial(_accepted, as_files=True))
+        self._id = ""
+        self._last_steps: dict[str, int] = {}
+
+    def connect(self) -> None:
+        entities, info = self._mlflow.entities, self._info
+        self._client = client = self._mlflow.MlflowClient(self._uri)
+        if not self._id:
+            experiment = self._experiment()
+            found = client.search_runs([experiment], f"tags.`nnxfit.id` = '{info.id}'", max_results=1)
+            tags = self._tags()
+            name = self._settings.name or tags.get("mlflow.runName") or info.name
+            run = found[0] if found else client.create_run(experiment, None, tags | {"mlflow.runName": name}, name)
+            self._id = run.info.run_id
+        data = client.get_run(self._id).data
+        self._last_steps = {metric.key: metric.step for metric in data.to_proto().metrics}
+        client.update_run(self._id, "RUNNING")
+        client.set_tag(self._id, "nnxfit.status", "running")
+        hparams = Names(self._accepted).rename(flat(info.hparams))
+        params = [entities.Param(name, _text(value)) for name, value in hparams.items() if name not in data.params]
+        for start in range(0, len(params), _PARAMS_AT_ONCE):
+            client.log_batch(self._id, params=params[start : start + _PARAMS_AT_ONCE], synchronous=True)
+
+    def send(self, points: Sequence[Point]) -> None:
+        metrics, last_row = [], self._last_steps.get("epoch", -1)
+        for point in points:
+            epoch = {} if point.epoch is None else {"epoch": point.epoch}
+            for name, value in (self._metrics.rename(point.scalars) | epoch).items():
+                if point.step > self._last_steps.get(name, -1):
+                    self._last_steps[name] = point.step
+                    metrics.append(self._mlflow.entities.Metric(name, value, int(point.time * 1000), point.step))
+        for start in range(0, len(metrics), _METRICS_AT_ONCE):
+            self._client.log_batch(self._id, metrics[start : start + _METRICS_AT_ONCE], synchronous=True)
+        for point in points:
+            if point.step >= last_row:
+                self._send_media(point)
+
+    def end(self, status: Status) -> None:
+        self._client.set_tag(self._id, "nnxfit.status", status.status)
+        if status.best and status.best.path:
+            self._client.set_tag(self._id, "nnxfit.best", printable(status.best.path))
+        self._client.set_terminated(self._id, _STATUSES.get(status.status, "FAILED"))
+
+    def _send_media(self, point: Point) -> None:
+        """As files named for the step, so that a step which is done again replaces its own."""
+        histograms = {name: item for name, item in point.media.items() if isinstance(item, Histogram)}
+        step = f"step-{point.step:08d}"
+        if histograms:
+            lists = {name: {k: v.tolist() for k, v in item._asdict().items()} for name, item in histograms.items()}
+            self._client.log_text(self._id, json.dumps(lists), f"histograms/{step}.json")
+        for name, item in self._artifacts.rename({k: v for k, v in point.media.items() if k not in histograms}).items():
+            if isinstance(item, str):
+                self._client.log_text(self._id, item, f"text/{name}/{step}.txt")
+            else:
+                self._client.log_image(self._id, Image.fromarray(item), f"images/{name}/{step}.png")
+
+    def _experiment(self) -> str:
+        name = self._settings.experiment
+        if name is None and self._parent:
+            return self._parent.info.experiment_id
+        if name is None and "MLFLOW_EXPERIMENT_ID" in os.environ:  # mlflow.set_experiment sets it
+            return os.environ["MLFLOW_EXPERIMENT_ID"]
+        if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
+            return "0"
+        if self._client.get_experiment_by_name(name) is None:
+            try:
+                return self._client.create_experiment(name)
+            except self._mlflow.MlflowException:
+                if self._client.get_experiment_by_name(name) is None:  # or else another process was quicker
+                    raise
+        return self._client.get_experiment_by_name(name).experiment_id
+
+    def _tags(self) -> dict[str, str]:
+        launch = self._info.launch
+        ours = {
+            "nnxfit.id": self._info.id,
+            "mlflow.source.name": printable(shlex.join(launch.get("command", ()))),
+            "mlflow.source.git.commit": launch.get("commit"),
+            "mlflow.parentRunId": self._parent and self._parent.info.run_id,
+        }
+        given = Names(self._accepted).rename({str(k): v for k, v in (self._settings.tags or {}).items()})
+        return {name: _text(value) for name, value in (given | {k: v for k, v in ours.items() if v}).items()}
+
+
+def _text(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
+
+
+def _accepted(name: str, taken: set[str], *, as_files: bool) -> str:
+    name = re.sub(r"[^\w.\- /]", "_", name).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+    name = "/".join(re.sub(r"^\.\.|[. ]$", "_", part) or "_" for part in name.split("/"))
+    # In a store of files, "a" cannot be both a metric and the folder of "a/b".
+    if as_files and any(name.startswith(f"{other}/") for other in taken):
+        name = name.replace("/", ".")
+    while as_files and any(other.startswith(f"{name}/") for other in taken):
+        name += "_"
+    return name

@@ -1,0 +1,104 @@
+"""What must stay the same when a run resumes, and what may change with a warning."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import optax
+
+from nnxfit._base import cluster, devices, text
+from nnxfit._base.graph import Graph, name_of
+from nnxfit._compat.optax_parts import anatomy
+from nnxfit._run.plan import Plan
+from nnxfit._run.settings import Settings
+from nnxfit._steps.complete import named_optimizers
+from nnxfit._types import Json, Optimizers
+
+_LATER = "from step "  # in hparams.json, the start of a key that holds what a resume changed
+
+
+def identity_of(plan: Plan, settings: Settings) -> dict[str, Json]:
+    """The settings that a resume compares, beside the shapes of the model and the optimizer."""
+    best, source = settings.best, plan.training.source
+    return {
+        "run": {"seed": settings.seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
+        "data": source.describe(),
+        "shares": source.shares,
+        "optimizer": [
+            part for each in named_optimizers(plan.optimizer).values() for part in anatomy(each.tx).describe()
+        ],
+        "injected": injected_values(plan.optimizer),
+        "optax": optax.__version__,
+        "devices": [jax.__version__, jax.default_backend(), jax.device_count()],
+        "engine": "nnx.jit" if settings.why_plain else "auto",
+        "rounding": _rounding(),
+    }
+
+
+def _rounding() -> dict[str, str]:
+    """Other settings that change the rounding errors of a step."""
+    flags = [flag for flag in os.environ.get("XLA_FLAGS", "").split() if re.search("determin|autotune", flag)]
+    return {
+        "device kind": ", ".join(sorted({device.device_kind for device in jax.devices()})),
+        "determinism in XLA_FLAGS": " ".join(sorted(flags)) or "not set",
+        "jax_default_matmul_precision": str(jax.config.jax_default_matmul_precision),
+    }
+
+
+def changes_of_rounding(there: Json, here: Json) -> list[str]:
+    was, now = ([*each["devices"], each.get("engine", "auto")] for each in (there, here))
+    found = [] if was == now else [f"JAX version, backend, device count and engine were {was} and are {now}"]
+    earlier = there.get("rounding", {})  # format 1 has none
+    changed = {name: value for name, value in here["rounding"].items() if earlier.get(name, value) != value}
+    return found + [f"{name} was {earlier[name]} and is {value}" for name, value in changed.items()]
+
+
+def injected_values(optimizer: Optimizers) -> dict[str, float]:
+    """The constants of `optax.inject_hyperparams`. They lie in the optimizer's state, which a resume overwrites."""
+    graph, found = Graph(optimizer), {}
+    scheduled = {name_of(path).replace("hyperparams_states", "hyperparams").rpartition("/")[0] for path in graph.paths}
+    for path, array in zip(graph.paths, graph.arrays, strict=True):
+        if path[-2:-1] == ("hyperparams",) and np.ndim(array) == 0 and name_of(path) not in scheduled:
+            found[name_of(path)] = float(devices.to_host([array])[0])
+    return found
+
+
+def changes_of_job(there: Json, here: Json) -> list[str]:
+    groups = ["run", "data"] if there["shares"] == here["shares"] else ["run"]
+    return [
+        f"the {name} was {there[group][name]} and is {value}"
+        for group in groups
+        for name, value in here[group].items()
+        if there[group].get(name, value) != value
+    ]
+
+
+def changes_of_optimizer(there: Json, here: Json) -> list[str]:
+    # Another release of optax may name the same parts differently.
+    if there["optax"] != here["optax"] or there["optimizer"] == here["optimizer"]:
+        return []
+    was, now = ([p for p in a["optimizer"] if p not in b["optimizer"]] for a, b in ((there, here), (here, there)))
+    return [f"the optimizer had {text.some(was) or 'other parts'} and has {text.some(now) or 'other parts'}"]
+
+
+def true_hparams(label: dict[str, Json], given: Mapping[str, Json], step: int, *, has_ended: bool) -> dict[str, Json]:
+    """The hparams that a resumed run is labelled with: its first ones, and what was changed at which step."""
+    in_force = {key: value for key, value in label.items() if not key.startswith(_LATER)}
+    for key, later in label.items():
+        in_force |= later if key.startswith(_LATER) and isinstance(later, dict) else {}
+    if not (changed := {key: value for key, value in given.items() if key not in in_force or in_force[key] != value}):
+        return label
+    listed = text.some(f"{key} was {in_force.get(key)!r} and is {value!r}" for key, value in changed.items())
+    if has_ended:
+        warn(f"The run has ended, so nothing is trained with the new hparams, and it keeps its own: {listed}.")
+        return label
+    warn(f"The hparams have changed: {listed}. The run keeps its first ones, and notes the new ones from step {step}.")
+    return label | {f"{_LATER}{step}": label.get(f"{_LATER}{step}", {}) | changed}
+
+
+def warn(message: str) -> None:
+    if cluster.leads():
+        warnings.warn(message, stacklevel=1)

@@ -1,0 +1,137 @@
+"""From `fit`'s arguments to what is trained, on what, and how it is scored."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from nnxfit._base.period import Period
+from nnxfit._base.text import counted
+from nnxfit._compat.optax_parts import anatomy
+from nnxfit._engine.layout import BatchAxis, Layout
+from nnxfit._job.job import Job, Planner, Scored, Training, Work
+from nnxfit._report.parameters import count_parameters
+from nnxfit._run.evaluate import Evaluate
+from nnxfit._run.settings import Settings, is_transformation
+from nnxfit._steps import defaults
+from nnxfit._steps.complete import named_optimizers, set_train_mode
+from nnxfit._steps.gradient import GradientStep, TrainStep
+from nnxfit._steps.natural import NaturalStep
+from nnxfit._types import Data, Node, Optimizers, PyTree
+from nnxfit.data._source import Source
+from nnxfit.optim import _rules
+from nnxfit.optim._schedule import default_optimizer
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: nnx.Module
+    optimizer: Optimizers
+    wrt: nnx.filterlib.Filter  # what is trained, as far as can be known
+    layout: Layout
+    job: Job
+
+    @property
+    def training(self) -> Work:
+        assert self.job.training is not None
+        return self.job.training
+
+    def set_mode(self, model: nnx.Module) -> None:
+        set_train_mode(model, self.wrt)
+
+    def facts(self) -> dict[str, str]:
+        source = self.training.source
+        total, trained = (count_parameters(self.model, only) for only in (nnx.Any(nnx.Param, self.wrt), self.wrt))
+        model = f"{type(self.model).__name__}, {counted(total, 'parameter')}"
+        epoch = f", {counted(source.steps, 'step')} an epoch" if source.steps else ""
+        shares = ", a share from each process" if source.shares > 1 else ""
+        return {
+            "model": model + (f" ({trained:,} trained)" if trained != total else ""),
+            "data": f"batches of {source.specs[0].size:,}{epoch}{shares}",
+            **self.job.facts,
+        }
+
+
+def make_plan(
+    model: nnx.Module,
+    train_ds: Data,
+    optimizer: Node,
+    settings: Settings,
+    *,
+    loss_fn: Callable[..., PyTree] | None,
+    train_step: TrainStep | None,
+    eval_step: Callable[..., PyTree] | None,
+    mesh: Mesh | None,
+    batch_axis: BatchAxis,
+) -> Plan:
+    arrays = jax.tree.leaves(nnx.state((model, None if is_transformation(optimizer) else optimizer)))
+    layout = Layout(mesh, arrays, batch_axis)
+    named = [getattr(each, "metric", None) or "" for each in (settings.best, *settings.callbacks)]
+    wants_accuracy, until = any(name.rpartition("/")[2] == "accuracy" for name in named), settings.until
+    planner = Planner(model, layout, settings.batch_size, wants_accuracy=wants_accuracy)
+    is_supervised = train_step is None or isinstance(train_step, NaturalStep)
+    source = planner.open(train_ds, "train_ds", labelled=is_supervised, seed=settings.seed)
+    _check_length(source, until)
+    is_ours = is_supervised or isinstance(train_step, GradientStep)
+    if optimizer is None:
+        steps = _total_steps(source, until)
+        if steps is None and not is_ours:
+            raise ValueError("The run's length in steps is unknown, so a custom train_step needs an optimizer=.")
+        optimizer = default_optimizer(steps)
+    if is_transformation(optimizer):
+        _warn_of_adapters(model)
+        optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+    wrt: nnx.filterlib.Filter = nnx.Param
+    for each in named_optimizers(optimizer).values():
+        _rules.check_order(each.tx)
+    if isinstance(optimizer, nnx.Optimizer):
+        # A step of the user's own may apply the optimizer to a part of the model.
+        if (problem := _rules.misfit(optimizer, model)) is None:
+            wrt = optimizer.wrt
+        elif is_ours:
+            raise ValueError(problem)
+
+    default_loss = loss_fn in (None, defaults.loss_fn)
+    if train_step is None and default_loss and "fisher_sample" in anatomy(optimizer.tx).extra_arguments():
+        train_step = NaturalStep()
+    if isinstance(train_step, NaturalStep) and not default_loss and train_step.loss_fn is None:
+        raise ValueError("The step would not train on loss_fn. Pass it as natural_gradient_step(loss_fn, ...).")
+    sets = [
+        Scored(each.data, _label(each), each.eval_step or eval_step, each.max_batches) for each in settings.evaluations
+    ]
+    return Plan(model, optimizer, wrt, layout, planner.describe(Training(source, train_step, wrt), sets, loss_fn))
+
+
+def _warn_of_adapters(model: nnx.Module) -> None:
+    if 0 < count_parameters(model, nnx.LoRAParam) < count_parameters(model, nnx.Param):
+        warnings.warn(
+            "The model has LoRA adapters, and fit trains all of its other parameters too. To train only the adapters, "
+            "pass nnx.Optimizer(model, tx, wrt=nnx.LoRAParam). To train everything, pass one with wrt=nnx.Param.",
+            stacklevel=4,
+        )
+
+
+def _label(evaluation: Evaluate) -> str:
+    return "test_ds" if evaluation.name == "test" else f"The data set {evaluation.name!r}"
+
+
+def _check_length(source: Source, until: Period) -> None:
+    if until.epochs and source.endless:
+        raise ValueError("train_ds never ends, so it has no epochs. Pass until=Period(steps=...).")
+    if until.epochs and until.epochs > 1 and source.one_shot:
+        raise ValueError(
+            f"train_ds is a generator or iterator, which would run out in epoch 2 of {until.epochs}. Pass a list, "
+            "the generator function itself, or until=Period(steps=...) if it is endless."
+        )
+
+
+def _total_steps(source: Source, until: Period) -> int | None:
+    if until.epochs and source.steps:
+        return until.epochs * source.steps
+    if until.samples:
+        return -(-until.samples // source.specs[0].size)
+    return until.steps

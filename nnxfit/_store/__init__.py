@@ -1,0 +1,1 @@
+"""Checkpoints and the folders of runs. docs/checkpoints.md describes the format."""

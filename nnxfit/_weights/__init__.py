@@ -1,0 +1,1 @@
+"""Weights in safetensors files, under other names, or in other layouts."""
