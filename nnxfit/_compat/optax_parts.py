@@ -1,31 +1,33 @@
 """What an optax transformation is made of.
 
 optax offers no way to ask, so this module reads the closures of its update functions. The other modules of
-this package reason about the parts that it finds.
+this package reason about the parts that it finds. Our own transformations say what they are, with `stored_as`.
 """
 
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 Function = Callable[..., object]
+F = TypeVar("F", bound=Function)
 
 CHAINS = ("chain", "named_chain")
 _INNER_STATE_FIELDS = ("inner_state", "inner_opt_state", "base_optimizer_state", "opt_state", "fast_state")
 _MAX_DEPTH = 32
+_DECLARED = "_nnxfit_stored_as"
 
 
 @dataclass(frozen=True)
 class Part:
-    name: str  # the function that made it, such as "scale_by_adam"
+    name: str  # the function that made it, such as "scale_by_adam", or the name given to `stored_as`
     known: bool  # whether it is optax's or ours
-    settings: dict[str, Any]  # what its update function closes over
+    settings: dict[str, Any]  # what its update function closes over, or the settings given to `stored_as`
     required: frozenset[str]  # keyword arguments that its own update cannot do without
     accepted: frozenset[str] | None  # the keyword arguments that its update takes, or None for any
     shielded: bool  # whether optax drops every keyword argument on the way to it
@@ -86,17 +88,32 @@ class Part:
         return [f"{self.name}({plain})"] if self.known else []
 
 
+def stored_as(name: str, **settings: object) -> Callable[[F], F]:
+    """Decorates the update function of a transformation of ours with its name and settings.
+
+    Resume points store the name, and the settings that are numbers or text. Changing one of them, or a setting's
+    keyword, makes every stored run refuse to resume. The names of the function and its variables are free to change.
+    """
+
+    def declare(update: F) -> F:
+        vars(update)[_DECLARED] = (name, settings)
+        return update
+
+    return declare
+
+
 def anatomy(tx: optax.GradientTransformation) -> Part:
     return _parse(tx.init, tx.update, 0)
 
 
 def _parse(init: Function | None, update: Function, depth: int, shielded: bool = False) -> Part:
-    name = getattr(update, "__qualname__", type(update).__name__).split(".")[0]
-    package = str(getattr(update, "__module__", "")).partition(".")[0]
-    known = package in ("optax", "nnxfit")
-    if package == "nnxfit":
-        name = f"nnxfit.{name}"  # optax has an ema of its own
-    closure = _closure(update)
+    if declared := getattr(update, _DECLARED, None):
+        name, closure = declared
+        known = True
+    else:
+        name = getattr(update, "__qualname__", type(update).__name__).split(".")[0]
+        closure = _closure(update)
+        known = str(getattr(update, "__module__", "")).partition(".")[0] == "optax"
 
     inner: dict[Hashable, tuple[Function | None, Function]]
     if name == "with_extra_args_support":
@@ -128,7 +145,16 @@ def _parse(init: Function | None, update: Function, depth: int, shielded: bool =
 
     parameters = inspect.signature(update).parameters
     accepted = None if any(p.kind == p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
-    return Part(name, known, dict(sorted(closure.items())), required, accepted, shielded, held, built)
+    return Part(
+        name=name,
+        known=known,
+        settings=dict(sorted(closure.items())),
+        required=required,
+        accepted=accepted,
+        shielded=shielded,
+        held=held,
+        built=built,
+    )
 
 
 def _build(injection: Mapping[str, Any], hyperparams: Mapping[str, jax.Array], depth: int) -> Part:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from nnxfit._base import checks
 from nnxfit._base.graph import by_path, set_mode, without_sown
+from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import Leaf, PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
@@ -17,6 +18,8 @@ M = TypeVar("M", bound=nnx.Module)
 
 
 class AverageState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     updates: jax.Array
     average: PyTree
 
@@ -47,6 +50,7 @@ def ema(decay: float = 0.999, debias: bool = True) -> optax.GradientTransformati
         average = jax.tree.map(lambda p: jnp.array(p, jnp.promote_types(p.dtype, jnp.float32)), params)
         return AverageState(jnp.zeros((), jnp.int32), average)
 
+    @stored_as("nnxfit.ema", decay=decay, debias=debias)
     def update(updates: optax.Updates, state: AverageState, params: optax.Params = None) -> tuple[PyTree, AverageState]:
         if params is None:
             raise ValueError("ema averages the parameters: pass them to update(updates, state, params).")

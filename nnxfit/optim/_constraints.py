@@ -12,6 +12,7 @@ from nnxfit._base import checks
 from nnxfit._base.devices import sharded_like
 from nnxfit._base.graph import name_of, path_of
 from nnxfit._base.text import some
+from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import PyTree
 from nnxfit.optim._state import owner, replace_weights, states_of_type
 
@@ -19,6 +20,8 @@ Projection = Callable[[jax.Array], jax.Array]
 
 
 class ConstraintState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     updates: jax.Array
     projected: dict[str, jax.Array]
 
@@ -60,6 +63,7 @@ def constrain(project: Projection, only: nnx.filterlib.Filter = nnx.Param) -> op
             raise ValueError(f"The constraint's filter {only!r} matches nothing among {names}.")
         return ConstraintState(jnp.zeros((), jnp.int32), projected)
 
+    @stored_as("nnxfit.constrain", project=project)
     def update(
         updates: optax.Updates, state: ConstraintState, params: optax.Params = None
     ) -> tuple[PyTree, ConstraintState]:

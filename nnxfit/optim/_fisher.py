@@ -9,6 +9,7 @@ import optax
 
 from nnxfit._base import checks
 from nnxfit._base.devices import sharded_like
+from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import PyTree
 from nnxfit.optim._average import debiased_gain
 
@@ -36,6 +37,8 @@ class Preconditioner(NamedTuple):
 
 
 class PreconditionState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     updates: jax.Array
     estimate: PyTree
 
@@ -66,6 +69,7 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
     def init(params: optax.Params) -> PreconditionState:
         return PreconditionState(jnp.zeros((), jnp.int32), preconditioner.init(params))
 
+    @stored_as("nnxfit.precondition", preconditioner=preconditioner, sample_every=sample_every)
     def update(
         updates: optax.Updates,
         state: PreconditionState,
@@ -88,6 +92,8 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
 
 
 class DiagonalState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     samples: jax.Array
     variance: PyTree
 

@@ -15,13 +15,18 @@ from nnxfit.optim._fisher import Preconditioner, bounded, diagonal_fisher
 
 
 class Factors(NamedTuple):
-    """A matrix over a kernel's inputs and one over its outputs, each as a stack of diagonal blocks."""
+    """A matrix over a kernel's inputs and one over its outputs, each as a stack of diagonal blocks.
+
+    Checkpoints store these field names as paths, so they must not change.
+    """
 
     inputs: jax.Array
     outputs: jax.Array
 
 
 class KroneckerState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     samples: jax.Array
     moments: list[Factors]
     inverses: list[Factors]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from nnxfit._base import checks
+from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import PyTree
 
 _DEFAULT_RATE = 3e-3
@@ -57,6 +58,8 @@ def default_optimizer(steps: int | None) -> optax.GradientTransformation:
 
 
 class ClockedState(NamedTuple):
+    """Checkpoints store these field names as paths, so they must not change."""
+
     hyperparams: dict[str, jax.Array]
 
 
@@ -64,6 +67,7 @@ def _follow_clock() -> optax.GradientTransformationExtraArgs:
     rise = optax.linear_schedule(0.1, 1, _WARMUP_STEPS_IF_LENGTH_UNKNOWN)
     fall = optax.cosine_decay_schedule(_DEFAULT_RATE, 1, alpha=0.01)
 
+    @stored_as("nnxfit._follow_clock")
     def update(
         updates: optax.Updates, state: PyTree, params: optax.Params = None, *, clock: PyTree, **_: object
     ) -> tuple[PyTree, ClockedState]:
