@@ -25,9 +25,22 @@ from nnxfit._steps.supervised import heads
 from nnxfit._types import Metric, PyTree
 
 __all__ = [
-    "auroc", "confusion_matrix", "cross_entropy", "iou", "l1", "macro_f1", "mse", "perplexity", "precision", "psnr",
-    "recall", "snr", "summed", "tally", "top_k",
-]  # fmt: skip
+    "auroc",
+    "confusion_matrix",
+    "cross_entropy",
+    "iou",
+    "l1",
+    "macro_f1",
+    "mse",
+    "perplexity",
+    "precision",
+    "psnr",
+    "recall",
+    "snr",
+    "summed",
+    "tally",
+    "top_k",
+]
 
 _Finish = Callable[[np.ndarray], np.ndarray]
 

@@ -34,7 +34,7 @@ from nnxfit._steps.complete import named_optimizers
 from nnxfit._store.model import fill
 from nnxfit._store.shards import Copier
 from nnxfit._store.store import RunStore
-from nnxfit.optim._spent import warn_if_spent
+from nnxfit.optim._rates import warn_if_spent
 
 
 def train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch) -> Run:

@@ -15,8 +15,7 @@ from nnxfit._steps.clock import Clock
 from nnxfit._steps.readings import as_readings, loss_and_metrics, scalar_loss, total_and_count, with_loss
 from nnxfit._types import Leaf, Node, PyTree
 from nnxfit.data._fields import count_examples
-from nnxfit.optim._arguments import ascent, update_arguments
-from nnxfit.optim._rules import explaining_injection
+from nnxfit.optim._rules import ascent, explaining_injection, update_arguments
 
 Objective = Callable[[Node, PyTree, Clock], PyTree]
 TrainStep = Callable[[Node, Node, PyTree, Clock], PyTree]

@@ -2,8 +2,7 @@
 
 from nnxfit.optim._average import averaged, ema
 from nnxfit.optim._constraints import constrain, in_range, max_spectral_norm, positive
-from nnxfit.optim._fisher import Preconditioner, diagonal_fisher, precondition
-from nnxfit.optim._kronecker import kronecker_fisher
+from nnxfit.optim._fisher import Preconditioner, diagonal_fisher, kronecker_fisher, precondition
 
 __all__ = [
     "Preconditioner",

@@ -1,4 +1,4 @@
-"""Weights for evaluation that differ from the weights in training."""
+"""Averaged weights for evaluation, and putting weights from an optimizer's state into the model."""
 
 import math
 from typing import NamedTuple, TypeVar
@@ -9,12 +9,12 @@ import optax
 from flax import nnx
 
 from nnxfit._base import checks
-from nnxfit._base.graph import by_path, set_mode, without_sown
+from nnxfit._base.graph import Graph, KeyPath, by_path, set_mode, without_sown
 from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import Leaf, PyTree
-from nnxfit.optim._state import owner, replace_weights, states_of_type
 
 M = TypeVar("M", bound=nnx.Module)
+T = TypeVar("T")
 
 
 class AverageState(NamedTuple):
@@ -115,3 +115,33 @@ def swap_in_average(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
 @jax.jit
 def _schedule_free_weights(state: PyTree, params: optax.Params) -> PyTree:
     return optax.contrib.schedule_free_eval_params(state, params)
+
+
+def states_of_type(optimizer: nnx.Optimizer, kind: type[T]) -> list[T]:
+    """The states of one type within an optimizer's, holding plain arrays."""
+    found = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda node: isinstance(node, kind))
+    return [nnx.as_pure(state) for state in found if isinstance(state, kind)]
+
+
+def owner(model: nnx.Module, weights: dict[KeyPath, Leaf]) -> tuple[nnx.Module, Graph]:
+    """The module that has weights of these paths and shapes: the model, or else one part of it."""
+    matches = []
+    for _, module in [((), model), *nnx.iter_modules(model)]:
+        graph = Graph(module)
+        shapes = {path: jnp.shape(array) for path, array in zip(graph.paths, graph.arrays, strict=True)}
+        if all(shapes.get(path) == weight.shape for path, weight in weights.items()):
+            if module is model:
+                return module, graph
+            matches.append((module, graph))
+    if len(matches) != 1:
+        raise ValueError(
+            f"Cannot tell which weights the optimizer trains: they fit {len(matches)} parts of the model. "
+            "Build it on the whole model and pick the part with wrt=, as in "
+            "nnx.Optimizer(model, tx, wrt=nnx.All(nnx.Param, nnx.PathContains('generator')))."
+        )
+    return matches[0]
+
+
+def replace_weights(module: nnx.Module, graph: Graph, weights: dict[KeyPath, Leaf]) -> None:
+    pairs = zip(graph.paths, graph.arrays, strict=True)
+    graph.write(module, [weights[path].astype(old.dtype) if path in weights else old for path, old in pairs])

@@ -14,7 +14,7 @@ from nnxfit._base.graph import name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import PyTree
-from nnxfit.optim._state import owner, replace_weights, states_of_type
+from nnxfit.optim._average import owner, replace_weights, states_of_type
 
 Projection = Callable[[jax.Array], jax.Array]
 

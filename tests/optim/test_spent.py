@@ -10,7 +10,7 @@ from flax import nnx
 from helpers import bare_fit, blobs, compilations, linear, quiet_fit
 
 from nnxfit import lr_schedule
-from nnxfit.optim._spent import warn_if_spent
+from nnxfit.optim._rates import warn_if_spent
 
 BATCHES = [blobs(8)]
 ENDED, LONG = optax.cosine_decay_schedule(0.1, 4), optax.cosine_decay_schedule(0.1, 5)
