@@ -4,7 +4,6 @@ The tests are those of Carlini et al., "Membership Inference Attacks From First 
 """
 
 from nnxfit.privacy._audit import Audit, audit_scores
-from nnxfit.privacy._masks import membership_masks, random_subset
-from nnxfit.privacy._shadows import audit, train_shadows
+from nnxfit.privacy._shadows import audit, membership_masks, random_subset, train_shadows
 
 __all__ = ["Audit", "audit", "audit_scores", "membership_masks", "random_subset", "train_shadows"]

@@ -1,4 +1,4 @@
-"""An audit's figures, table and plot."""
+"""From the scores of shadow models to an audit: the membership tests, their ROC curves, and the report."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from nnxfit._base import checks, text
 from nnxfit._base.files import PathLike
 from nnxfit._inference import predict
 from nnxfit._report.figures import figure
-from nnxfit._types import Data
-from nnxfit.privacy._attacks import ONLINE_FIXED, confidence, membership_tests, roc, tpr_at
-from nnxfit.privacy._examples import inputs_and_labels
+from nnxfit._steps.fields import CallReader
+from nnxfit._types import Data, PyTree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DEFAULT_FPRS = (0.001, 0.01)
+_ONLINE_FIXED = "online, fixed variance"
+_MIN_DEVIATION = 1e-6
 _MODELS_FOR_OWN_VARIANCES = 64  # Carlini et al. find a fixed variance better below this
 _FALSE_POSITIVES_FOR_A_STEADY_RATE = 10
 
@@ -69,11 +70,11 @@ class Audit:
         for i, truth in enumerate(members):
             others = np.arange(len(masks)) != i if target is None else slice(None)
             tests = membership_tests(scores[i] if target is None else target[1], masks[others], scores[others])
-            exposure += np.where(truth, tests[ONLINE_FIXED], 0)
+            exposure += np.where(truth, tests[_ONLINE_FIXED], 0)
             for name, evidence in tests.items():
                 curve = roc(truth, evidence)
-                self._curves.setdefault(name, []).append(tpr_at(curve, self._grid))
-                found = {f"tpr@{f:g}": tpr_at(curve, f) if f * outsiders >= 1 else math.nan for f in fprs}
+                self._curves.setdefault(name, []).append(_tpr_at(curve, self._grid))
+                found = {f"tpr@{f:g}": _tpr_at(curve, f) if f * outsiders >= 1 else math.nan for f in fprs}
                 for key, value in {"auc": np.trapezoid(curve[1], curve[0]), **found}.items():
                     figures.setdefault(name, {}).setdefault(key, []).append(float(value))
         self.results = {name: {key: np.array(v) for key, v in found.items()} for name, found in figures.items()}
@@ -220,6 +221,69 @@ def checked_fprs(fprs: Sequence[float]) -> list[float]:
     if not all(0 < fpr < 1 for fpr in fprs):
         raise ValueError(f"fprs must lie between 0 and 1, as 0.001 does for 0.1%, got {fprs}.")
     return list(dict.fromkeys(fprs))
+
+
+def inputs_and_labels(data: Data) -> tuple[PyTree, np.ndarray]:
+    """Whole arrays, read as they are for a model of one input. Each shadow model is built only later."""
+    batch = CallReader(nnx.Sequential(lambda inputs: inputs)).whole_set(data)
+    return batch.inputs["inputs"], batch.labels
+
+
+def confidence(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """log(p / (1 - p)) for the true class. From logits, since p itself often rounds to 1."""
+    logits = np.asarray(logits, np.float64).reshape(len(logits), -1)
+    if logits.shape[1] == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+    classes = labels.argmax(-1) if labels.shape == logits.shape else labels.reshape(-1).astype(int)
+    is_true = classes[:, None] == np.arange(logits.shape[1])
+    if len(classes) != len(logits) or not is_true.any(axis=1).all():
+        raise ValueError(f"An audit needs one class in 0..{logits.shape[1] - 1} for each example.")
+    return logits[is_true] - np.logaddexp.reduce(np.where(is_true, -np.inf, logits), axis=1)
+
+
+def membership_tests(target: np.ndarray, masks: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
+    """For each test, a value for each example. It is higher if the target more likely trained on the example."""
+    inside, outside = _equal_counts(masks, scores), _equal_counts(~masks, scores)
+    if min(len(inside), len(outside)) < 2:
+        raise ValueError(
+            "Too few shadow models: beside the target, each example needs 2 that trained on it and 2 that did "
+            f"not, and some have {len(inside)} and {len(outside)}. With pkeep=0.5 that takes 6 models; 16 is usual."
+        )
+    tests = {}
+    for suffix, fixed in (("", False), (", fixed variance", True)):
+        (z_in, deviation_in), (z_out, deviation_out) = (_standardise(target, x, fixed) for x in (inside, outside))
+        tests["online" + suffix] = (z_out**2 - z_in**2) / 2 + np.log(deviation_out / deviation_in)
+        tests["offline" + suffix] = z_out
+    return dict(sorted(tests.items(), key=lambda test: "offline" in test[0])) | {"global threshold": target}
+
+
+def roc(members: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at every threshold. Equal values fall on one side together."""
+    order = np.argsort(-evidence, kind="stable")
+    cuts = np.append(np.flatnonzero(np.diff(evidence[order])), len(order) - 1)
+    false, true = (np.append(0, np.cumsum(side[order])[cuts]) / side.sum() for side in (~members, members))
+    return false, true
+
+
+def _tpr_at(curve: tuple[np.ndarray, np.ndarray], fpr: float | np.ndarray) -> np.ndarray:
+    """The highest true positive rate at which the false positive rate is at most `fpr`."""
+    return curve[1][np.searchsorted(curve[0], fpr, side="right") - 1]
+
+
+def _equal_counts(masks: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The same number of picked scores for every example.
+
+    When the target is left out of balanced masks, each of its training examples is in one shadow model fewer than
+    the other examples. If all scores were used, that count alone would reveal membership.
+    """
+    picked_first = np.argsort(~masks, axis=0, kind="stable")[: masks.sum(axis=0).min()]
+    return np.take_along_axis(scores, picked_first, axis=0)
+
+
+def _standardise(target: np.ndarray, shadows: np.ndarray, fixed: bool) -> tuple[np.ndarray, np.ndarray]:
+    variance = shadows.var(axis=0, ddof=1)
+    deviation = np.maximum(np.sqrt(variance.mean() if fixed else variance), _MIN_DEVIATION)
+    return (target - shadows.mean(axis=0)) / deviation, deviation
 
 
 def _finite(scores: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import sklearn.metrics
 from helpers import Net, bare_fit, compilations
 
 from nnxfit import load_ckpt, privacy
-from nnxfit.privacy._attacks import confidence, membership_tests, roc
+from nnxfit.privacy._audit import confidence, membership_tests, roc
 
 
 @pytest.mark.parametrize(("models", "pkeep"), [(16, 0.5), (7, 0.5), (10, 0.35), (3, 1)])
