@@ -16,8 +16,8 @@ from nnxfit._base.text import some
 from nnxfit._compiler import onnx_file
 from nnxfit._steps.fields import CallReader
 from nnxfit._types import PyTree
-from nnxfit.data._convert import to_numpy
 from nnxfit.data._fields import common_length
+from nnxfit.data._reader import to_numpy
 
 _MOST_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 _ONNX_TOLERANCE = 1e-3

@@ -13,9 +13,17 @@ from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
 from nnxfit._steps.call import Call
 from nnxfit._types import PyTree, RawItem
-from nnxfit.data._convert import NotConverted, has_arrays, is_column, stack_rows, to_numpy
 from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, Batch, count_examples, keys_named, lengths
-from nnxfit.data._reader import Reader, fields_of, listed_fields
+from nnxfit.data._reader import (
+    NotConverted,
+    Reader,
+    fields_of,
+    has_arrays,
+    is_column,
+    listed_fields,
+    stack_rows,
+    to_numpy,
+)
 
 # The keys that lead to a field. () is the whole item.
 Place = tuple[Hashable, ...]

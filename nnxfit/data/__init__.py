@@ -2,11 +2,10 @@
 
 from nnxfit.data._augment import mirror, mixup, shift
 from nnxfit.data._batches import Batches
-from nnxfit.data._idx import read_idx
+from nnxfit.data._datasets import load, read_idx
 from nnxfit.data._images import image_folder
 from nnxfit.data._shares import own_share, same_everywhere
 from nnxfit.data._split import split
-from nnxfit.data._tfds import load
 
 __all__ = [
     "Batches",

@@ -1,7 +1,7 @@
 """The fields of a batch: their names, their shapes, and how many examples they hold."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
-from nnxfit._types import PyTree, Shape
+from nnxfit._types import PyTree, RawItem, Shape
 
 INPUT_NAMES = frozenset(
     {"image", "images", "img", "pixel_values", "x", "input", "inputs", "input_ids", "features", "data"}
@@ -117,6 +117,16 @@ def stack(examples: list[PyTree]) -> PyTree:
             "batch_size=, items are single examples of one shape. Pad them with Batches(data, batch_size, pad=True) or "
             "resize them, and give all images one mode. Or leave batch_size out if they are batches already."
         ) from error
+
+
+def map_columns(function: Callable[[RawItem], RawItem], fields: PyTree) -> PyTree:
+    """Tuples and dicts hold fields, and anything else is a column, lists included."""
+    if isinstance(fields, Mapping):
+        return {key: map_columns(function, value) for key, value in fields.items()}
+    if isinstance(fields, tuple):
+        parts = [map_columns(function, value) for value in fields]
+        return type(fields)(*parts) if hasattr(fields, "_fields") else tuple(parts)
+    return None if fields is None else function(fields)
 
 
 def _labels_and_inputs(batch: PyTree) -> list[PyTree]:

@@ -14,7 +14,7 @@ import numpy as np
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.text import counted, printable, some
-from nnxfit.data._examples import Examples
+from nnxfit.data._batches import Examples
 
 if TYPE_CHECKING:
     from PIL.Image import Image

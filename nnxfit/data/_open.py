@@ -10,16 +10,15 @@ from nnxfit.data._batches import (
     DEFAULT_BATCH_SIZE,
     Batcher,
     Batches,
+    are_examples,
     batcher_of,
     is_indexable,
     is_whole_set,
     may_be_whole_set,
 )
-from nnxfit.data._convert import NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
-from nnxfit.data._examples import are_examples
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import NotConverted, Reader, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
 from nnxfit.data._shares import Stated
 from nnxfit.data._source import Source
 from nnxfit.data._stream import Stream

@@ -13,9 +13,8 @@ from nnxfit._base import checks, cluster
 from nnxfit._base.graph import KeyPath, by_path, name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._types import PyTree, RawItem
-from nnxfit.data._convert import to_numpy
 from nnxfit.data._fields import LABEL_NAMES, Batch
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import Reader, to_numpy
 
 Pad = bool | Mapping[Hashable, float]
 

@@ -2,8 +2,9 @@
 
 import functools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
@@ -12,12 +13,14 @@ from nnxfit._base import cluster
 from nnxfit._types import Data, Json, Leaf, PyTree
 from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination, Item
-from nnxfit.data._convert import is_global
 from nnxfit.data._fields import BatchSpec
-from nnxfit.data._lockstep import read_ahead
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import Reader, is_global
+
+T = TypeVar("T")
 
 _SAMPLED = 16  # examples from the start, and as many from all over the set
+_BYTES_IN_A_GROUP = 2**26
+_ITEMS_IN_A_GROUP = (2, 16)  # at least and at most
 _HOW_TO_STATE = (
     "To state which is true, wrap the data in nnxfit.data.same_everywhere(...) or nnxfit.data.own_share(...)."
 )
@@ -118,7 +121,7 @@ def preloaded(blocks: Iterator[Block], usual: BatchSpec, to: Destination) -> Ite
             to.check(jax.tree.unflatten(block.spec.treedef, [field[: block.count] for field in block.read(*rows)]))
         return block, True
 
-    return (block for block, _ in read_ahead(blocks, prepare, max(usual.nbytes, 2**23)) if block)
+    return (block for block, _ in _read_ahead(blocks, prepare, max(usual.nbytes, 2**23)) if block)
 
 
 def agreed(
@@ -138,7 +141,7 @@ def agreed(
             raise ValueError(f"{name} yields global arrays, which hold all processes' rows. Leave out own_share.")
         return item, (item.spec.resized(0).shapes, item.spec.size, _digest(item.leaves) if compare else 0)
 
-    for item, offers in read_ahead(items, prepare, usual.nbytes):
+    for item, offers in _read_ahead(items, prepare, usual.nbytes):
         sizes, made = tuple(offer[1] if offer else 0 for offer in offers), list(filter(None, offers))
         shapes, *others = [tuple(map(tuple, offer[0])) for offer in made]
         if any(other != shapes for other in others):
@@ -158,6 +161,58 @@ def agreed(
             raise _known(f"With a share for each process, every field of {name} needs a batch axis.")
         state = item.state
         yield item._replace(spec=item.spec.resized(sum(sizes), sizes)) if usual.shares else item
+
+
+def _read_ahead(
+    items: Iterator[T], prepare: Callable[[T], tuple[T, Json]], item_bytes: int
+) -> Iterator[tuple[T | None, list[Json]]]:
+    """Yields each prepared item, with the message of `prepare` from every process. None means that one has run out.
+
+    All processes know of a failure before any starts its step. They exchange one message for a group of items, and it
+    does not wait for the devices. Each time an item is taken, one of the next group is read, so loading overlaps
+    computing.
+    """
+    least, most = _ITEMS_IN_A_GROUP
+    most, size = min(max(_BYTES_IN_A_GROUP // max(item_bytes, 1), least), most), 1
+    following = _Group(items, prepare)
+    while True:
+        group, following = following, _Group(items, prepare)
+        group.fill(size)
+        size = min(2 * size, most)  # the first groups are small, so that the devices start early
+        reports = cluster.gather([group.said, group.error and f"{type(group.error).__name__}: {group.error}"])
+        failures = [(len(said), process, error) for process, (said, error) in enumerate(reports) if error]
+        count = min(failures)[0] if failures else max(len(said) for said, _ in reports)
+        for i in range(count):
+            yield group.take(), [said[i] if i < len(said) else None for said, _ in reports]
+            if not failures:
+                following.fill(i + 1)
+        if failures and group.error:
+            cluster.mark_as_known(group.error)
+            raise group.error
+        if failures:
+            raise cluster.PeerError("Process {} failed with {}".format(*min(failures)[1:]))
+        if not count:
+            return
+
+
+class _Group(Generic[T]):
+    def __init__(self, items: Iterator[T], prepare: Callable[[T], tuple[T, Json]]) -> None:
+        self._items, self._prepare = items, prepare
+        self._ready: list[T] = []
+        self.said: list[Json] = []
+        self.error: Exception | None = None
+
+    def fill(self, size: int) -> None:
+        try:
+            while len(self.said) < size and not self.error and (item := next(self._items, None)) is not None:
+                item, said = self._prepare(item)
+                self._ready.append(item)
+                self.said.append(said)
+        except Exception as error:
+            self.error = error
+
+    def take(self) -> T | None:
+        return self._ready.pop(0) if self._ready else None
 
 
 def _known(message: str) -> ValueError:

@@ -13,9 +13,8 @@ from nnxfit._base.text import some
 from nnxfit._compat import grain_epochs
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, RawItem
-from nnxfit.data._batches import is_fields, is_indexable
-from nnxfit.data._examples import Rows, Subset, by_position, map_columns, read_many
-from nnxfit.data._fields import LABEL_NAMES, keys_named
+from nnxfit.data._batches import Rows, Subset, by_position, is_fields, is_indexable, read_many
+from nnxfit.data._fields import LABEL_NAMES, keys_named, map_columns
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import fields_of
 

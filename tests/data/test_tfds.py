@@ -7,7 +7,7 @@ from flax import nnx
 from helpers import ROOT, linear, numpy_scores, python
 
 import nnxfit
-from nnxfit.data import _tfds, load
+from nnxfit.data import _datasets, load
 
 OFFLINE = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
 
@@ -40,7 +40,7 @@ def test_a_small_set_becomes_arrays_and_a_large_one_stays_a_source(tiny, monkeyp
     train, test = load("tiny_digits", data_dir=Path.cwd())
     np.testing.assert_array_equal(train["image"], tiny.IMAGES)
     assert set(test) == {"image", "label"} and test["label"].tolist() == tiny.LABELS.tolist()
-    monkeypatch.setattr(_tfds, "MAX_CACHED_BYTES", 10)
+    monkeypatch.setattr(_datasets, "MAX_CACHED_BYTES", 10)
     source = load("tiny_digits", "train", data_dir=Path.cwd(), download=False)
     assert not isinstance(source, dict)
     assert_scores_like_numpy(source, tiny)

@@ -11,7 +11,7 @@ from helpers import ConvNet, Net, assert_same, bare_fit, blobs, compilations, in
 from nnxfit import Callback, Period, gradient_step
 from nnxfit._engine import cache
 from nnxfit._engine.layout import Layout
-from nnxfit.data import _convert
+from nnxfit.data import _reader
 
 DATA = in_batches(blobs(50), 8)
 
@@ -70,7 +70,7 @@ def test_any_grouping_gives_the_same_bits_from_one_program_for_each_shape(accele
 
 @pytest.mark.slow
 def test_batches_on_the_device_are_stacked_there(accelerator, monkeypatch):
-    monkeypatch.setattr(_convert, "is_on_device", lambda value: isinstance(value, jax.Array))
+    monkeypatch.setattr(_reader, "is_on_device", lambda value: isinstance(value, jax.Array))
     with compilations() as compiled:
         run = bare_fit(Net(), lambda: map(jax.device_put, DATA), None, optax.sgd(0.1), num_epochs=1)
     plain_loop(expected := Net(), optax.sgd(0.1), DATA)
