@@ -20,7 +20,7 @@ from nnxfit.data._padding import Pad, Padding
 from nnxfit.data._reader import NotConverted, Reader, is_column, to_numpy
 
 DEFAULT_BATCH_SIZE = 128
-_MEASURED_AT_ONCE = 256
+_READ_AT_ONCE = 256
 
 
 class Batches:
@@ -118,8 +118,7 @@ class Batcher:
         self.arrays: PyTree = None
         self.padding: Padding | None = None
         self.filtered = grain_epochs.is_filtered(data)
-        if instance_of(data, "datasets", "DatasetDict"):
-            raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+        refuse_splits(data)
         if pad is not False and is_fields(data):
             data = Rows(dict(data) if instance_of(data, "pandas", "DataFrame") else data)
         if is_whole_set(data) or may_be_whole_set(data):
@@ -178,12 +177,11 @@ class Batcher:
             return stack(group)
         return self._reader.batch(self.padding.stack(group, is_short=len(group) < self.batch_size))
 
-    def _read_all(self) -> Iterator[RawItem]:
+    def _read_all(self) -> Iterable[RawItem]:
         if self.size >= sys.maxsize:  # how grain says it
             raise ValueError("The data repeats for ever, so its longest example cannot be found. Remove .repeat().")
-        step = self.size if grain_epochs.is_map(self.examples) else _MEASURED_AT_ONCE
-        for start in range(0, self.size, step):
-            yield from self._read(np.arange(start, min(start + step, self.size)), 1)
+        is_grain = grain_epochs.is_map(self.examples)
+        return self._read(np.arange(self.size), 1) if is_grain else read_all(self.examples)
 
     def _read(self, indices: np.ndarray, epoch: int) -> Iterable[RawItem]:
         if grain_epochs.is_map(self.examples):
@@ -281,6 +279,11 @@ def is_indexable(data: Data) -> bool:
     return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not only_iterable
 
 
+def refuse_splits(data: Data, name: str = "The data") -> None:
+    if instance_of(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise TypeError(f"{name} holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+
+
 def are_examples(data: Data) -> bool:
     """Whether the items are known to be examples."""
     return are_examples(data.dataset) if isinstance(data, Subset) else isinstance(data, Examples)
@@ -289,6 +292,11 @@ def are_examples(data: Data) -> bool:
 def read_many(data: Data, indices: list[int]) -> Iterable[RawItem]:
     together = getattr(data, "__getitems__", None)
     return together(indices) if together else (data[i] for i in indices)
+
+
+def read_all(data: Data) -> Iterator[RawItem]:
+    for start in range(0, len(data), _READ_AT_ONCE):
+        yield from read_many(data, list(range(start, min(start + _READ_AT_ONCE, len(data)))))
 
 
 def by_position(column: RawItem) -> RawItem:

@@ -114,10 +114,17 @@ def pack(items: Iterator[Item], capacity: Callable[[BatchSpec], int], patience: 
                 break
             if time.monotonic() > deadline:
                 break
-        yield Block(spec, len(states), _reader(buffers, spec), states, item is None, buffers if on_devices else None)
+        yield Block(
+            spec=spec,
+            count=len(states),
+            read=_row_reader(buffers, spec),
+            states=states,
+            last=item is None,
+            placed=buffers if on_devices else None,
+        )
         if failure is not None:
             raise failure
 
 
-def _reader(buffers: list[np.ndarray], spec: BatchSpec) -> Callable[[int, int], list[np.ndarray]]:
+def _row_reader(buffers: list[np.ndarray], spec: BatchSpec) -> Callable[[int, int], list[np.ndarray]]:
     return lambda lo, hi: [b[:, lo:hi] if rows else b for b, rows in zip(buffers, spec.batched, strict=True)]

@@ -60,7 +60,9 @@ def spec_of(batch: PyTree) -> BatchSpec:
             "If the items are single examples, pass batch_size=."
         )
     dtypes = tuple(np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))) for leaf in leaves)
-    return BatchSpec(treedef, tuple(leaf.shape for leaf in leaves), dtypes, count_examples(batch))
+    return BatchSpec(
+        treedef=treedef, shapes=tuple(leaf.shape for leaf in leaves), dtypes=dtypes, size=count_examples(batch)
+    )
 
 
 def lengths(batch: PyTree) -> Counter[int]:

@@ -129,7 +129,9 @@ def image_folder(
         _warn(f"Left out {counted(len(loose), 'image')} in no class's folder: {some(loose, 3)}.")
     listed = [images.get(name, []) for name in names]
     labels = np.repeat(np.arange(len(names), dtype=np.int32), list(map(len, listed)))
-    return ImageFolder(names, [file for files in listed for file in files], labels, transform)
+    return ImageFolder(
+        classes=names, paths=[file for files in listed for file in files], labels=labels, transform=transform
+    )
 
 
 def _transform(size: int | tuple[int, int] | None, transform: Transform | None) -> Transform:

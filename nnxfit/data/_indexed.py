@@ -110,7 +110,7 @@ class IndexedExamples(Source):
             indices = order[at * size : (at + count) * size].reshape(count, spec.size)
             at += count
             read = self._rows_of(indices, cursor.epoch, slots, spec)
-            yield Block(spec, count, read, [None] * count, at == len(self._data))
+            yield Block(spec=spec, count=count, read=read, states=[None] * count, last=at == len(self._data))
 
     def _rows_of(
         self, indices: np.ndarray, epoch: int, slots: int, spec: BatchSpec

@@ -15,6 +15,7 @@ from nnxfit.data._batches import (
     is_indexable,
     is_whole_set,
     may_be_whole_set,
+    refuse_splits,
 )
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
@@ -38,8 +39,7 @@ def open_source(
         raise TypeError(f"{name} must be data, got the text {data!r:.60}. Read it with nnxfit.data.load.")
     if isinstance(data, list | tuple | dict) and len(data) == 0:
         raise ValueError(f"{name} is empty: it has no examples.")
-    if instance_of(data, "datasets", "DatasetDict", "IterableDatasetDict"):
-        raise TypeError(f"{name} holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+    refuse_splits(data, name)
     if batch_size and getattr(data, "batch_sampler", None) is not None:
         raise ValueError(f"{name} is a DataLoader, which yields batches already. Leave batch_size out.")
     data, trains = _plain_form(data, name, batch_size, reader), seed is not None

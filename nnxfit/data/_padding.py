@@ -13,7 +13,7 @@ from nnxfit._base import checks, cluster
 from nnxfit._base.graph import KeyPath, by_path, name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._types import PyTree, RawItem
-from nnxfit.data._fields import LABEL_NAMES, Batch
+from nnxfit.data._fields import LABEL_NAMES, Batch, map_columns
 from nnxfit.data._reader import Reader, to_numpy
 
 Pad = bool | Mapping[Hashable, float]
@@ -56,8 +56,15 @@ class Padding:
         named = (path for path in fields if path and path[0].lower() in LABEL_NAMES)
         is_pair = _places(structure) == 2
         second = (path for path, field in fields.items() if is_pair and path[0] == "1" and not field.only_ones)
-        buckets, labels = _buckets(lengths, batch_size), frozenset([*named, *second])
-        return Padding(structure, fields, lengths, buckets, np.ptp(lengths, axis=0) > 0, _chosen(pad, fields), labels)
+        return Padding(
+            structure=structure,
+            fields=fields,
+            lengths=lengths,
+            buckets=_buckets(lengths, batch_size),
+            varies=np.ptp(lengths, axis=0) > 0,
+            chosen=_chosen(pad, fields),
+            labels=frozenset([*named, *second]),
+        )
 
     def for_reader(self, reader: Reader, batch_size: int, *, one_shape: bool) -> "Padding":
         """A copy that knows which fields are the reader's labels. Warns of padding that looks like real data."""
@@ -150,15 +157,7 @@ def check(pad: Pad) -> None:
 
 def convert(example: RawItem) -> PyTree:
     """`to_numpy`, except that an empty list, such as the tokens of an empty text, stays a field."""
-
-    def marked(value: RawItem) -> RawItem:
-        if isinstance(value, Mapping):
-            return {key: marked(item) for key, item in value.items()}
-        if isinstance(value, tuple):
-            return type(value)(*map(marked, value)) if hasattr(value, "_fields") else tuple(map(marked, value))
-        return _NOTHING if isinstance(value, list) and not value else value
-
-    return to_numpy(marked(example))
+    return to_numpy(map_columns(lambda value: _NOTHING if isinstance(value, list) and not value else value, example))
 
 
 def _places(structure: jax.tree_util.PyTreeDef) -> int:
@@ -177,7 +176,8 @@ def _measure(examples: Iterable[RawItem]) -> tuple[jax.tree_util.PyTreeDef, dict
             if not leaf.size:
                 continue
             if path not in fields:
-                fields[path], shapes[path] = _Field(leaf.dtype, slice(0, leaf.ndim), True), array.array("q")
+                fields[path] = _Field(dtype=leaf.dtype, axes=slice(0, leaf.ndim), only_ones=True)
+                shapes[path] = array.array("q")
                 fullest = example
             field = fields[path]
             if leaf.ndim != field.axes.stop:
@@ -187,7 +187,7 @@ def _measure(examples: Iterable[RawItem]) -> tuple[jax.tree_util.PyTreeDef, dict
                 )
             if leaf.dtype != field.dtype or (field.only_ones and not (leaf == 1).all()):
                 only_ones = field.only_ones and bool((leaf == 1).all())
-                fields[path] = _Field(np.result_type(field.dtype, leaf.dtype), field.axes, only_ones)
+                fields[path] = replace(field, dtype=np.result_type(field.dtype, leaf.dtype), only_ones=only_ones)
             shapes[path].extend((count - 1, *leaf.shape))
     if not fields:
         raise ValueError("The examples have no numeric field to pad. Tokenise text first.")

@@ -46,7 +46,7 @@ def own_share(data: Data) -> Data:
     >>> predict(nnx.Sequential(jnp.square), data.own_share(mine)).tolist()
     [0.0, 1.0, 4.0, 9.0]
     """
-    return Stated(data, True)
+    return Stated(data, is_share=True)
 
 
 def same_everywhere(data: Data) -> Data:
@@ -63,7 +63,7 @@ def same_everywhere(data: Data) -> Data:
     >>> predict(nnx.Sequential(jnp.square), data.same_everywhere(np.arange(4.0))).tolist()
     [0.0, 1.0, 4.0, 9.0]
     """
-    return Stated(data, False)
+    return Stated(data, is_share=False)
 
 
 def differ(batches: Iterable[PyTree]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 import jax
 import numpy as np
@@ -13,12 +13,10 @@ from nnxfit._base.text import some
 from nnxfit._compat import grain_epochs
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, RawItem
-from nnxfit.data._batches import Rows, Subset, by_position, is_fields, is_indexable, read_many
+from nnxfit.data._batches import Rows, Subset, by_position, is_fields, is_indexable, read_all, refuse_splits
 from nnxfit.data._fields import LABEL_NAMES, keys_named, map_columns
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import fields_of
-
-_READ_AT_ONCE = 256
 
 
 def split(data: Data, fraction: float, *, seed: int, stratify: bool | str | Data = False) -> tuple[Data, Data]:
@@ -41,8 +39,7 @@ def split(data: Data, fraction: float, *, seed: int, stratify: bool | str | Data
     """
     if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction is the share to hold out, above 0 and below 1, got {checks.brief(fraction)}.")
-    if instance_of(data, "datasets", "DatasetDict"):
-        raise TypeError(f"The data holds the splits {list(data)}. Pick one, as in data[{next(iter(data))!r}].")
+    refuse_splits(data)
     if isinstance(data, str | bytes) or not (is_fields(data) or is_indexable(data)):
         raise TypeError(
             f"split needs arrays, or examples with len and indexing, got {checks.brief(data)}. Split the data before "
@@ -103,12 +100,7 @@ def _labels(data: Data, name: bool | str) -> RawItem:
         return data.with_format(None)[_label_key(dict.fromkeys(data.column_names), name)][:]
     if grain_epochs.is_filtered(data):
         raise ValueError("A filtered grain data set cannot be stratified by its labels. Split it before .filter().")
-    return [np.asarray(example[_label_key(example, name)]) for example in _read(data)]
-
-
-def _read(data: Data) -> Iterator[RawItem]:
-    for start in range(0, len(data), _READ_AT_ONCE):
-        yield from read_many(data, list(range(start, min(start + _READ_AT_ONCE, len(data)))))
+    return [np.asarray(example[_label_key(example, name)]) for example in read_all(data)]
 
 
 def _label_key(item: RawItem, name: bool | str) -> Hashable:

@@ -252,7 +252,11 @@ def _preprocessing(config: Config, read: Callable[[Json], tuple[Json, ...]], set
     try:
         size, crop_fraction, interpolation, mean, std = read(settings)
         return Preprocessing(
-            int(size), float(crop_fraction), str(interpolation), *(tuple(map(float, x)) for x in (mean, std))
+            size=int(size),
+            crop_fraction=float(crop_fraction),
+            interpolation=str(interpolation),
+            mean=tuple(map(float, mean)),
+            std=tuple(map(float, std)),
         )
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"Cannot read how {config.name} preprocesses its images ({error!r}).") from None

@@ -87,7 +87,8 @@ def _weights(model: nnx.Module, recipe: Recipe, *, new_head: bool) -> list[_Weig
                 shape, order = ((outputs,), (0,)) if name == "bias" else ((inputs, outputs), (0, 1))
                 order = order[::-1] if re.fullmatch(recipe.transposed, path) else order
             shape = tuple(shape[axis] for axis in np.argsort(order))
-            weights.append(_Weight(variable, f"{saved}.{_SAVED_AS.get(name, name)}", shape, order, third))
+            saved_name = f"{saved}.{_SAVED_AS.get(name, name)}"
+            weights.append(_Weight(variable=variable, name=saved_name, shape=shape, order=order, third=third))
     return weights
 
 
