@@ -27,7 +27,7 @@ from nnxfit._steps.natural import NaturalStep
 from nnxfit._steps.objective import objective_score
 from nnxfit._types import Data, PyTree
 from nnxfit.data._open import open_source
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import BatchReader
 from nnxfit.data._source import Source
 
 LossFunction = Callable[..., PyTree]
@@ -85,7 +85,7 @@ class Planner:
     ) -> None:
         self._wants_accuracy = wants_accuracy
         self._model, self._layout, self._batch_size = model, layout, batch_size
-        self._as_it_is = Reader()
+        self._as_it_is = BatchReader()
 
     def open(self, data: Data, name: str, *, labelled: bool, seed: int | None = None) -> Source:
         """Opens a data set: for a default step if `labelled`, and otherwise for a step of the user's."""

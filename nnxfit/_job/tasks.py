@@ -16,7 +16,7 @@ from nnxfit._steps import classes
 from nnxfit._steps.classes import PADDING, Task
 from nnxfit._types import PyTree
 from nnxfit.data._fields import count_examples, spec_of
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import BatchReader
 from nnxfit.data._source import Source
 from nnxfit.data._stream import Stream
 
@@ -62,7 +62,7 @@ class OwnLoss:
     def counts_padding(self) -> bool:
         return self.probe is not None and self.probe.works and not self.probe.leaves_out(PADDING)
 
-    def warn_of_strays(self, labels: np.ndarray, reader: Reader, *, drops_padding: bool = False) -> None:
+    def warn_of_strays(self, labels: np.ndarray, reader: BatchReader, *, drops_padding: bool = False) -> None:
         """Warns of labels that are not a class, but that the loss still counts."""
         if self.probe is None or not self.probe.works:
             return

@@ -15,8 +15,8 @@ from nnxfit._steps.call import Call
 from nnxfit._types import PyTree, RawItem
 from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, Batch, count_examples, keys_named, lengths
 from nnxfit.data._reader import (
+    BatchReader,
     NotConverted,
-    Reader,
     fields_of,
     has_arrays,
     is_column,
@@ -67,7 +67,7 @@ class Fields:
             yield place
 
 
-class CallReader(Reader):
+class CallReader(BatchReader):
     """Makes a `Batch` for one model of each item. It decides once for each structure of item.
 
     Args:

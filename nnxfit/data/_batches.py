@@ -17,7 +17,7 @@ from nnxfit._types import Data, PyTree, RawItem
 from nnxfit.data import _padding
 from nnxfit.data._fields import Batch, common_length, map_columns, stack
 from nnxfit.data._padding import Pad, Padding
-from nnxfit.data._reader import NotConverted, Reader, is_column, to_numpy
+from nnxfit.data._reader import BatchReader, NotConverted, is_column, to_numpy
 
 DEFAULT_BATCH_SIZE = 128
 _READ_AT_ONCE = 256
@@ -113,7 +113,7 @@ class Batcher:
         self.shuffle = shuffle
         self.seed = None if seed is None else checks.seed(seed)
         self.drop_remainder = drop_remainder
-        self._reader = Reader()
+        self._reader = BatchReader()
         self.examples: Data = None
         self.arrays: PyTree = None
         self.padding: Padding | None = None
@@ -122,7 +122,7 @@ class Batcher:
         if pad is not False and is_fields(data):
             data = Rows(dict(data) if instance_of(data, "pandas", "DataFrame") else data)
         if is_whole_set(data) or may_be_whole_set(data):
-            self.arrays = Reader().whole_set(data)
+            self.arrays = BatchReader().whole_set(data)
             self.size = common_length(self.arrays)
         elif is_indexable(data) and not isinstance(data, str | bytes):
             self.examples, self.size = data, len(data)
@@ -194,7 +194,7 @@ class Batcher:
             if len(group) == self.batch_size or not self.drop_remainder:
                 yield self._stack(group)
 
-    def adapted(self, reader: Reader, seed: int | None, whole: bool) -> "Batcher":
+    def adapted(self, reader: BatchReader, seed: int | None, whole: bool) -> "Batcher":
         """A copy that yields the reader's batches, in the data's own order if `seed` is None."""
         adapted = copy.copy(self)
         adapted._reader = reader  # noqa: SLF001

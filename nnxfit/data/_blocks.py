@@ -50,7 +50,7 @@ class Block:
     placed: list[list[Leaf]] | None = None
 
 
-class Runs:
+class ShapeStreaks:
     """Learns which shapes of batch come many in a row. The others get small blocks."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination
 from nnxfit.data._fields import BatchSpec, spec_of
 from nnxfit.data._images import ImageFolder
-from nnxfit.data._reader import Reader
+from nnxfit.data._reader import BatchReader
 from nnxfit.data._source import Cursor, Source
 
 _BYTES_READ_AT_ONCE = 2**24
@@ -26,7 +26,9 @@ _BYTES_READ_AT_ONCE = 2**24
 class IndexedExamples(Source):
     """Arrays, or examples with `len` and indexing."""
 
-    def __init__(self, name: str, reader: Reader, batches: Batcher, *, trains: bool, is_share: bool | None) -> None:
+    def __init__(
+        self, name: str, reader: BatchReader, batches: Batcher, *, trains: bool, is_share: bool | None
+    ) -> None:
         super().__init__(name, reader, batches.examples if trains else None, is_share)
         self._data, self.arrays, self._batch_size = batches, batches.arrays, batches.batch_size
         self.in_memory = self.arrays is not None or isinstance(batches.examples, list | tuple)
@@ -135,7 +137,7 @@ class IndexedExamples(Source):
 class IndexedBatches(Source):
     """Batches with `len` and indexing."""
 
-    def __init__(self, name: str, reader: Reader, data: Data, *, trains: bool, is_share: bool | None) -> None:
+    def __init__(self, name: str, reader: BatchReader, data: Data, *, trains: bool, is_share: bool | None) -> None:
         super().__init__(name, reader, data if trains else None, is_share)
         self._data, self.endless = data, len(data) >= sys.maxsize
         self.in_memory = isinstance(data, list | tuple)
@@ -143,7 +145,7 @@ class IndexedBatches(Source):
         self._compares &= not self.in_memory
         self.steps = None if self.endless or grain_epochs.is_filtered(data) else max(cluster.gather(len(data)))
         if self.in_memory and not cluster.several():  # so that shapes that alternate get small blocks from the start
-            collections.deque(self._runs.noting(itertools.islice(self._items(Cursor()), 64)), maxlen=0)
+            collections.deque(self._streaks.noting(itertools.islice(self._items(Cursor()), 64)), maxlen=0)
 
     @cached_property
     def first(self) -> PyTree:

@@ -19,14 +19,14 @@ from nnxfit.data._batches import (
 )
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
-from nnxfit.data._reader import NotConverted, Reader, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
+from nnxfit.data._reader import BatchReader, NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy
 from nnxfit.data._shares import Stated
 from nnxfit.data._source import Source
 from nnxfit.data._stream import Stream
 
 
 def open_source(
-    data: Data, name: str, batch_size: int | None, reader: Reader, seed: int | None = None, *, whole: bool = False
+    data: Data, name: str, batch_size: int | None, reader: BatchReader, seed: int | None = None, *, whole: bool = False
 ) -> Source:
     """The source for any supported form of data.
 
@@ -59,7 +59,7 @@ def open_source(
             batches = Batcher(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
         except (NotConverted, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
-        batches = batches.adapted(Reader() if arrays else reader, seed, whole)
+        batches = batches.adapted(BatchReader() if arrays else reader, seed, whole)
         return IndexedExamples(name, reader, batches, trains=trains, is_share=is_share)
     if is_indexable(data):
         return IndexedBatches(name, reader, data, trains=trains, is_share=is_share)
@@ -70,7 +70,7 @@ def open_source(
     )
 
 
-def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -> Data:
+def _plain_form(data: Data, name: str, batch_size: int | None, reader: BatchReader) -> Data:
     """Turns a list that means a tuple or an array into one, and a tuple that holds a single batch into a list."""
     if isinstance(data, tuple):
         return list(data) if reader.needs_labels and len(data) == 1 and not is_array(data[0]) else data
@@ -93,21 +93,21 @@ def _plain_form(data: Data, name: str, batch_size: int | None, reader: Reader) -
     return data
 
 
-def _are_inputs_and_labels(pair: list[Data], reader: Reader) -> bool:
+def _are_inputs_and_labels(pair: list[Data], reader: BatchReader) -> bool:
     """Whether the pair is inputs and labels, and not two examples `[x, y]` or two batches without labels."""
     if reader.needs_labels:
         return not all(isinstance(item, list) and len(item) == 2 for item in pair)
     return len({getattr(to_numpy(item), "ndim", None) for item in pair}) > 1
 
 
-def _rows_are_examples(data: Data, name: str, reader: Reader) -> bool:
+def _rows_are_examples(data: Data, name: str, reader: BatchReader) -> bool:
     """A Hugging Face data set holds examples, unless `.batch()` has made each field a list of one length."""
     if not len(data):
         return True
     row = data[0]
     if not all(isinstance(value, list) or getattr(value, "ndim", 0) for value in row.values()):
         return True
-    fields = Reader().whole_set(row)
+    fields = BatchReader().whole_set(row)
     if len(lengths(fields)) != 1 or all(leaf.ndim == 1 for leaf in jax.tree.leaves(fields)):
         return True
     reader.warn_once(f"Each row of {name} is read as a batch. If each is one example, pass batch_size=.")

@@ -14,7 +14,7 @@ from nnxfit._base.graph import KeyPath, by_path, name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._types import PyTree, RawItem
 from nnxfit.data._fields import LABEL_NAMES, Batch, map_columns
-from nnxfit.data._reader import Reader, to_numpy
+from nnxfit.data._reader import BatchReader, to_numpy
 
 Pad = bool | Mapping[Hashable, float]
 
@@ -66,7 +66,7 @@ class Padding:
             labels=frozenset([*named, *second]),
         )
 
-    def for_reader(self, reader: Reader, batch_size: int, *, one_shape: bool) -> "Padding":
+    def for_reader(self, reader: BatchReader, batch_size: int, *, one_shape: bool) -> "Padding":
         """A copy that knows which fields are the reader's labels. Warns of padding that looks like real data."""
         rows = {path: np.ones((2, *self.buckets[0, f.axes]), f.dtype) for path, f in self.fields.items()}
         batch = reader.batch(self._tree(rows))

@@ -21,7 +21,7 @@ class NotConverted(TypeError):
     """Numbers in a form that nnxfit does not take. The message gives the line that converts them."""
 
 
-class Reader:
+class BatchReader:
     """Keeps every numeric field, in the user's own structure. That is what a step of the user's gets."""
 
     needs_labels = False

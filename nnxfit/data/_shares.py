@@ -14,7 +14,7 @@ from nnxfit._types import Data, Json, Leaf, PyTree
 from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._fields import BatchSpec
-from nnxfit.data._reader import Reader, is_global
+from nnxfit.data._reader import BatchReader, is_global
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def differ(batches: Iterable[PyTree]) -> bool:
     return len(set(digests)) > 1
 
 
-def examples_differ(examples: Batcher, reader: Reader, name: str) -> bool:
+def examples_differ(examples: Batcher, reader: BatchReader, name: str) -> bool:
     """Whether the processes hold different examples, for data that is too slow to compare whole. It reads a sample."""
     size = examples.size
     rows = np.unique([*range(min(size, _SAMPLED)), *np.linspace(0, size - 1, _SAMPLED).astype(int)])

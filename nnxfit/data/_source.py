@@ -21,7 +21,7 @@ from nnxfit.data import _blocks, _shares
 from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
 from nnxfit.data._padding import Padding
-from nnxfit.data._reader import Reader, labels_on_host, wraps_around
+from nnxfit.data._reader import BatchReader, labels_on_host, wraps_around
 
 # A slow loader gets short blocks, so that the device starts early and the loop stays responsive.
 _FILL_SECONDS = 0.05
@@ -58,12 +58,12 @@ class Source:
     replays = False  # whether reaching a cursor means reading the epoch up to it
     shares = 1  # the number of processes, where each has data of its own
 
-    def __init__(self, name: str, reader: Reader, hooked: Data, is_share: bool | None) -> None:
+    def __init__(self, name: str, reader: BatchReader, hooked: Data, is_share: bool | None) -> None:
         self._is_share = is_share
         self._compares = is_share is None  # whether the processes go on checking that they have the same batches
         self.name, self.reader, self.hooks = name, reader, EpochHooks(hooked)
         self._sizes: set[int] = set()
-        self._runs = _blocks.Runs()
+        self._streaks = _blocks.ShapeStreaks()
         self._too_wide: set[int] = set()
         self.hooks.begin(1)
 
@@ -95,7 +95,7 @@ class Source:
     def most_in_a_row(self, spec: BatchSpec) -> int:
         """How many batches of this shape a block should have room for."""
         in_an_epoch = max(self.steps or sys.maxsize, _SMALL_BLOCK_BYTES // max(spec.nbytes, 1))
-        return min(self._runs.expected(spec, spec == self.specs[0]), in_an_epoch)
+        return min(self._streaks.expected(spec, spec == self.specs[0]), in_an_epoch)
 
     def indices(self, cursor: Cursor) -> np.ndarray | None:
         """The indices of the examples in the cursor's next batch, or None if the data has no indices."""
@@ -124,7 +124,7 @@ class Source:
         # All processes must cut the same blocks, so with several no clock has a say.
         patience = math.inf if cluster.several() else _FILL_SECONDS
         return _blocks.pack(
-            self._runs.noting(items), lambda spec: to.capacity(spec, self.most_in_a_row(spec)), patience
+            self._streaks.noting(items), lambda spec: to.capacity(spec, self.most_in_a_row(spec)), patience
         )
 
     def _items(self, cursor: Cursor) -> Iterator[Item]:

@@ -18,7 +18,7 @@ from nnxfit._compat.loaders import with_own_workers
 from nnxfit._types import Data, Json, PyTree, RawItem
 from nnxfit.data import _shares
 from nnxfit.data._fields import spec_of, stack
-from nnxfit.data._reader import Reader, on_host
+from nnxfit.data._reader import BatchReader, on_host
 from nnxfit.data._source import Cursor, Source, parts_of
 
 _TF_INFINITE_CARDINALITY = -1
@@ -32,7 +32,7 @@ class Stream(Source):
     """
 
     def __init__(
-        self, name: str, reader: Reader, data: Data, batch_size: int | None, *, trains: bool, is_share: bool | None
+        self, name: str, reader: BatchReader, data: Data, batch_size: int | None, *, trains: bool, is_share: bool | None
     ) -> None:
         super().__init__(name, reader, data if trains else None, is_share)
         self._loader = _loader_for(data, trains=trains)

@@ -69,11 +69,11 @@ class ResNet(nnx.Module):
     ) -> None:
         self.preprocessing = preprocessing if preprocessing and len(preprocessing.mean) == channels else None
         self.stem = ConvNorm(channels, Layer(stem, 7, 2), rngs)
-        self.stages, width = nnx.List[nnx.List[Block]](), stem
+        self.stages, width = nnx.List[nnx.List[ResidualBlock]](), stem
         for stage in stages:
             self.stages.append(nnx.List())
             for layers in stage:
-                self.stages[-1].append(Block(width, layers, rngs))
+                self.stages[-1].append(ResidualBlock(width, layers, rngs))
                 width = layers[-1].outputs
         self.head = nnx.Linear(width, classes, rngs=rngs) if classes else None
 
@@ -98,7 +98,7 @@ class ResNet(nnx.Module):
         return x.mean((-3, -2))
 
 
-class Block(nnx.Module):
+class ResidualBlock(nnx.Module):
     def __init__(self, inputs: int, layers: Sequence[Layer], rngs: nnx.Rngs) -> None:
         widths, stride = [inputs, *(layer.outputs for layer in layers)], max(layer.stride for layer in layers)
         self.layers = nnx.List([ConvNorm(widths[i], layer, rngs) for i, layer in enumerate(layers)])
@@ -129,3 +129,6 @@ class ConvNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))
+
+
+Block = ResidualBlock  # pickles of whole models from earlier releases use this name

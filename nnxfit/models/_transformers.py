@@ -34,7 +34,7 @@ class Sizes:
     dropout: float
 
 
-class Block(nnx.Module):
+class TransformerBlock(nnx.Module):
     """Attention and an MLP. GPT-2 normalises before each of them, and BERT after."""
 
     def __init__(self, sizes: Sizes, *, norm_first: bool, rngs: nnx.Rngs) -> None:
@@ -71,7 +71,7 @@ class GPT2(nnx.Module):
         self.tokens = nnx.Embed(sizes.vocabulary, sizes.width, rngs=rngs)
         self.positions = nnx.Embed(sizes.positions, sizes.width, rngs=rngs)
         self.dropout = nnx.Dropout(sizes.embedding_dropout, rngs=rngs)
-        self.blocks = nnx.List([Block(sizes, norm_first=True, rngs=rngs) for _ in range(sizes.layers)])
+        self.blocks = nnx.List([TransformerBlock(sizes, norm_first=True, rngs=rngs) for _ in range(sizes.layers)])
         self.norm = _norm(sizes, rngs)
         outputs = classes or (None if tied else sizes.vocabulary)
         self.head = nnx.Linear(sizes.width, outputs, use_bias=False, rngs=rngs) if outputs else None
@@ -116,7 +116,7 @@ class BERT(nnx.Module):
         self.positions = nnx.Embed(sizes.positions, sizes.width, rngs=rngs)
         self.token_types = nnx.Embed(token_types, sizes.width, rngs=rngs)
         self.norm, self.dropout = _norm(sizes, rngs), nnx.Dropout(sizes.embedding_dropout, rngs=rngs)
-        self.blocks = nnx.List([Block(sizes, norm_first=False, rngs=rngs) for _ in range(sizes.layers)])
+        self.blocks = nnx.List([TransformerBlock(sizes, norm_first=False, rngs=rngs) for _ in range(sizes.layers)])
         self.pooler = nnx.Linear(sizes.width, sizes.width, rngs=rngs) if classes and head_reads == "pooler" else None
         self.head_dropout = nnx.Dropout(head_dropout, rngs=rngs)
         self.head = nnx.Linear(sizes.width, classes, rngs=rngs) if classes else None
@@ -196,3 +196,6 @@ def _look_up(table: nnx.Embed, ids: jax.Array | np.ndarray, name: str) -> jax.Ar
 
 def _at(x: jax.Array, position: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, position[..., None, None], -2)[..., 0, :]
+
+
+Block = TransformerBlock  # pickles of whole models from earlier releases use this name

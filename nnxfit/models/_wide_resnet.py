@@ -32,7 +32,7 @@ class WideResNet(nnx.Module):
         for group in range(3):
             for block in range(per_group):
                 outputs = 16 * checks.whole("width", width) << group
-                blocks.append(_Block(features, outputs, 2 if group and not block else 1, rngs))
+                blocks.append(WideBlock(features, outputs, 2 if group and not block else 1, rngs))
                 features = outputs
         self.blocks = nnx.Sequential(*blocks)
         self.norm = batch_norm(features, rngs)
@@ -43,7 +43,7 @@ class WideResNet(nnx.Module):
         return self.head(nnx.relu(self.norm(x)).mean((1, 2)))
 
 
-class _Block(nnx.Module):
+class WideBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
         self.norm1, self.conv1 = batch_norm(inputs, rngs), conv(inputs, outputs, rngs, stride=stride)
         self.norm2, self.conv2 = batch_norm(outputs, rngs), conv(outputs, outputs, rngs)
@@ -53,3 +53,6 @@ class _Block(nnx.Module):
         activated = nnx.relu(self.norm1(x))
         residual = self.conv2(nnx.relu(self.norm2(self.conv1(activated))))
         return residual + (x if self.shortcut is None else self.shortcut(activated))
+
+
+_Block = WideBlock  # pickles of whole models from earlier releases use this name

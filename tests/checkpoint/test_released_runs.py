@@ -4,6 +4,7 @@ import importlib
 import json
 import pickle
 import pickletools
+import pkgutil
 import zipfile
 from pathlib import Path
 
@@ -92,6 +93,11 @@ def test_pickles_name_adapted_layers_as_they_did(kind, sizes):
     # Pickling looks the class up under this name, so it also shows that an old pickle would find it.
     strings = [argument for _, argument, _ in pickletools.genops(pickle.dumps(layer)) if isinstance(argument, str)]
     assert strings[:2] == ["nnxfit.models._lora", f"Adapted{kind.__name__}"]
+
+
+@pytest.mark.parametrize("name", ["_transformers:Block", "_resnet:Block", "_wide_resnet:_Block"])
+def test_the_blocks_that_old_pickles_name_can_be_found(name):
+    assert issubclass(pkgutil.resolve_name(f"nnxfit.models.{name}"), nnx.Module)
 
 
 def test_the_archives_hold_no_path_of_a_machine():
