@@ -1,7 +1,8 @@
 """Text for people to read."""
 
+import itertools
 import warnings
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,11 +48,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def unique(name: str, taken: Container[str]) -> str:
-    """The name, with `'` appended until it is not taken. Logs hold such names, so the rule must not change."""
-    while name in taken:
-        name += "'"
-    return name
+def primed(name: str, copy: int) -> str:
+    return name + "'" * (copy - 1)
+
+
+def unique(name: str, taken: Container[str], variant: Callable[[str, int], str] = primed) -> str:
+    """The name if it is free, or else the first free one of `variant(name, 2)`, `variant(name, 3)` and so on.
+
+    Logs hold such names, so the rule must not change.
+    """
+    candidates = itertools.chain([name], (variant(name, copy) for copy in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def add_uniquely(metrics: dict[str, T], name: str, value: T) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnxfit._base.checks import brief
+from nnxfit._base.text import unique
 from nnxfit._types import Json
 
 MAX_DEPTH = 32
@@ -62,7 +63,7 @@ def flat(hparams: Mapping[str, Json]) -> dict[str, Json]:
     for key, value in hparams.items():
         inner = flat(value) if isinstance(value, dict) and value else None
         for name, item in ({f"{key}.{k}": v for k, v in inner.items()} if inner else {key: value}).items():
-            result[_unused(name, result)] = item
+            result[unique(name, result)] = item
     return result
 
 
@@ -94,11 +95,5 @@ def _scalar(value: object) -> str | float | None:
 def _with_text_keys(fields: dict[object, Json]) -> dict[str, Json]:
     result: dict[str, Json] = {}
     for key, value in fields.items():
-        result[_unused(str(_scalar(key)), result)] = value
+        result[unique(str(_scalar(key)), result)] = value
     return result
-
-
-def _unused(name: str, taken: Mapping[str, Json]) -> str:
-    while name in taken:
-        name += "'"
-    return name

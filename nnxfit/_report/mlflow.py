@@ -16,8 +16,8 @@ from nnxfit._base.files import PathLike
 from nnxfit._base.text import printable
 from nnxfit._report.hparams import flat
 from nnxfit._report.loggers import Status
-from nnxfit._report.series import Histogram, Point
-from nnxfit._report.tracker import Names, RunInfo, import_extra
+from nnxfit._report.series import Histogram, Names, Point
+from nnxfit._report.tracker import RunInfo, import_extra
 
 _STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED"}
 _MAX_NAME_BYTES = 240

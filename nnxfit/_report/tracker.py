@@ -1,12 +1,11 @@
 """Feeding an experiment tracker from a thread, so that a slow or broken one never holds the run up."""
 
 import importlib
-import itertools
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
@@ -49,32 +48,6 @@ def import_extra(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise ImportError(f"This logger needs nnxfit's extra {name!r}: {error}.") from error
-
-
-class Names:
-    """Maps each name to a unique one that the tracker accepts.
-
-    Args:
-        accepted: gives the nearest name that the tracker accepts beside those that are taken.
-    """
-
-    def __init__(self, accepted: Callable[[str, set[str]], str], reserved: Iterable[str] = ()) -> None:
-        self._accepted, self._taken = accepted, set(reserved)
-        self._given: dict[str, str] = {}
-
-    def rename(self, values: dict[str, Json]) -> dict[str, Json]:
-        new = [name for name in values if name not in self._given]
-        for name in sorted(new, key=lambda name: self._accepted(name, self._taken) != name):  # valid names go first
-            base = free = self._accepted(name, self._taken)
-            for number in itertools.count(2):
-                if free not in self._taken:
-                    break
-                free = f"{base}_{number}"
-                if len(base.encode()) < 150:  # or the tracker's rule would cut the number off again
-                    free = self._accepted(free, self._taken)
-            self._taken.add(free)
-            self._given[name] = free
-        return {self._given[name]: value for name, value in values.items()}
 
 
 class Tracker(Series):

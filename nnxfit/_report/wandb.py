@@ -10,8 +10,8 @@ from PIL import Image
 from nnxfit._base import checks
 from nnxfit._compat.log_files import last_offline_step
 from nnxfit._report.loggers import Status
-from nnxfit._report.series import Histogram, Media, Point
-from nnxfit._report.tracker import Names, RunInfo, import_extra
+from nnxfit._report.series import Histogram, Media, Names, Point
+from nnxfit._report.tracker import RunInfo, import_extra
 from nnxfit._store.runs import ENDED
 
 _SET_BY_FIT = ("id", "resume", "reinit", "config")

@@ -18,6 +18,7 @@ import nnxfit
 from nnxfit import Callback, Checkpoint, Period
 from nnxfit._compat.log_files import records
 from nnxfit._report import tracker, user
+from nnxfit._report.series import Names
 from nnxfit.loggers import MLflow, WandB
 
 pytestmark = pytest.mark.xdist_group("loggers")
@@ -112,7 +113,7 @@ def test_any_names_become_ones_that_mlflow_takes(seed):
     given = {
         "".join(random.choice([*"ab/._ @é\n", "..", "x" * 300, "é" * 130], random.integers(6))): i for i in range(150)
     }
-    named = tracker.Names(lambda name, taken: _accepted(name, taken, as_files=True)).rename(given)
+    named = Names(lambda name, taken: _accepted(name, taken, as_files=True)).rename(given)
     assert list(named.values()) == list(given.values())
     for name in named:
         validation._validate_metric(name, 1.0, 0, 0)
