@@ -44,7 +44,7 @@ def open_event_file(folder: Path) -> EventFile:
         add(event)
         writer.flush()
 
-    return EventFile(write, writer.close)
+    return EventFile(write=write, close=writer.close)
 
 
 # LevelDB's log format: blocks of pieces, each with a checksum, a length, and whether it ends its record.

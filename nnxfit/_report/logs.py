@@ -1,4 +1,4 @@
-"""One TensorBoard run, with its hparams."""
+"""The loggers that fill a run's log folder: the history and the hparams as JSON, and TensorBoard's events."""
 
 import json
 import time
@@ -18,8 +18,43 @@ from nnxfit._store.runs import HISTORY, HPARAMS
 from nnxfit._types import Json
 
 
+class JsonFiles:
+    """A logger that writes `metrics.jsonl` and `hparams.json`.
+
+    Args:
+        history: the rows up to the point that the run resumes from.
+    """
+
+    def __init__(self, folder: Path, hparams: Mapping[str, Json], history: Sequence[Row]) -> None:
+        self._path = folder / HISTORY
+        self._hparams = hparams
+        self._rows = list(history)
+
+    def start(self, status: Status) -> None:
+        # On a resume, this drops the rows that came after the resume point. They will be written again.
+        if self._rows or status.status == "running":
+            self._write_all()
+
+    def log(self, row: Row) -> None:
+        adds_to_last = bool(self._rows) and self._rows[-1]["step"] == row["step"]
+        self._rows.append(self._rows.pop() | row if adds_to_last else row)
+        if adds_to_last or not self._path.exists():  # the logs may be deleted while a run goes on
+            self._write_all()
+        else:
+            line = files.format_rows([row])
+            if self._path.stat().st_size + len(line) > files.MAX_HISTORY_BYTES:
+                raise ValueError(f"{self._path} would pass its limit of 1 GiB. Log less often, or smaller arrays.")
+            with self._path.open("a", newline="") as file:
+                file.write(line)
+
+    def _write_all(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(self._path.with_name(HPARAMS), json.dumps(self._hparams, indent=2) + "\n")
+        files.write_atomically(self._path, files.format_rows(self._rows))
+
+
 class TensorBoard(Series):
-    """A logger.
+    """A logger that writes one TensorBoard run, with its hparams.
 
     Args:
         lost: the rows up to the point that the run resumes from, if their events are gone.
@@ -46,7 +81,14 @@ class TensorBoard(Series):
                 edges, counts = (np.asarray(part, np.float64) for part in item)
                 middles = edges[:-1] / 2 + edges[1:] / 2
                 made = self._tb.summary.histogram_raw(
-                    "_", edges[0], edges[-1], counts.sum(), counts @ middles, counts @ middles**2, edges[1:], counts
+                    "_",
+                    min=edges[0],
+                    max=edges[-1],
+                    num=counts.sum(),
+                    sum=counts @ middles,
+                    sum_squares=counts @ middles**2,
+                    bucket_limits=edges[1:],
+                    bucket_counts=counts,
                 )
             elif isinstance(item, str):  # TensorBoard reads Markdown, where an indented block stays as it is
                 made = self._tb.summary.text("_", "\n".join(f"    {line}" for line in item.splitlines()))
@@ -68,32 +110,3 @@ def _hparam(value: Json) -> bool | float | str:
     if isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= 2**53):
         return value
     return "None" if value is None else json.dumps(value)
-
-
-class JsonFiles:
-    """A logger. `history` has the rows up to the point that the run resumes from."""
-
-    def __init__(self, folder: Path, hparams: Mapping[str, Json], history: Sequence[Row]) -> None:
-        self._path, self._hparams, self._rows = folder / HISTORY, hparams, list(history)
-
-    def start(self, status: Status) -> None:
-        # On a resume, this drops the rows that came after the resume point. They will be written again.
-        if self._rows or status.status == "running":
-            self._write_all()
-
-    def log(self, row: Row) -> None:
-        adds_to_last = bool(self._rows) and self._rows[-1]["step"] == row["step"]
-        self._rows.append(self._rows.pop() | row if adds_to_last else row)
-        if adds_to_last or not self._path.exists():  # the logs may be deleted while a run goes on
-            self._write_all()
-        else:
-            line = files.format_rows([row])
-            if self._path.stat().st_size + len(line) > files.MAX_HISTORY_BYTES:
-                raise ValueError(f"{self._path} would pass its limit of 1 GiB. Log less often, or smaller arrays.")
-            with self._path.open("a", newline="") as file:
-                file.write(line)
-
-    def _write_all(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(self._path.with_name(HPARAMS), json.dumps(self._hparams, indent=2) + "\n")
-        files.write_atomically(self._path, files.format_rows(self._rows))
