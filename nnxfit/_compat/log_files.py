@@ -1,5 +1,6 @@
-"""tensorboardX's event files, below its SummaryWriter, and the files of W&B's offline runs."""
+"""What the loggers need beyond the public APIs of tensorboardX, W&B and MLflow."""
 
+import atexit
 import importlib
 import struct
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class EventFile(NamedTuple):
@@ -47,6 +48,33 @@ def open_event_file(folder: Path) -> EventFile:
     return EventFile(write=write, close=writer.close)
 
 
+def mlflow_default_experiment() -> str | None:
+    """The id of the experiment that the platform gives this program, as Databricks does for a notebook."""
+    with suppress(ImportError, AttributeError):
+        registry = importlib.import_module("mlflow.tracking.default_experiment.registry")
+        if (found := registry.get_experiment_id()) != registry.DEFAULT_EXPERIMENT_ID:
+            return found
+    return None
+
+
+def drop_mlflow_exit_hook() -> None:
+    """The hook ends the user's active run, and waits minutes for a server that is down."""
+    with suppress(KeyError, AttributeError):
+        atexit.unregister(sys.modules["mlflow.tracking.fluent"]._safe_end_run)
+
+
+def wandb_session() -> Any:
+    """What `wandb.setup()` returns, without starting W&B's service."""
+    return importlib.import_module("wandb.sdk.wandb_setup").singleton()
+
+
+def drop_wandb_exit_hook() -> None:
+    """The hook waits until every run is uploaded. Without it, W&B's service ends when this process does."""
+    with suppress(KeyError, AttributeError, TypeError):  # no service was started, or another process owns it
+        # Not through wandb_session(), which takes a lock that a thread may hold while it waits for the service.
+        sys.modules["wandb.sdk.wandb_setup"]._singleton._connection._cleanup()
+
+
 # LevelDB's log format: blocks of pieces, each with a checksum, a length, and whether it ends its record.
 _BLOCK_BYTES = 32768
 _PIECE = struct.Struct("<IHB")
@@ -54,10 +82,11 @@ _WHOLE, _LAST = 1, 4
 _FILE_HEADER_BYTES = 7
 
 
-def last_offline_step(root: Path, run_id: str) -> int:
-    """The highest step of this run under `root`, or -1. What cannot be read counts as lost, and is sent again.
+def last_offline_step(root: Path, run_id: str, key: str) -> int:
+    """The highest step that this run has under `key` in its files below `root`, or -1.
 
-    A kill loses the last seconds of an offline run, so only its files can tell which steps it holds.
+    A kill loses the last seconds of an offline run, so only its files can tell which steps it holds. What cannot be
+    read counts as lost, and is sent again.
     """
     last = -1
     for file in root.glob(f"offline-run-*-{run_id}*/run-{run_id}.wandb"):
@@ -65,7 +94,7 @@ def last_offline_step(root: Path, run_id: str) -> int:
             record = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
             for content in records(file):
                 for item in record.FromString(content).history.item:
-                    if "_step" in (item.key, *item.nested_key[:1]):
+                    if key in (item.key, *item.nested_key[:1]):
                         last = max(last, int(item.value_json))
     return last
 

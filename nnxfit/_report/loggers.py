@@ -19,6 +19,7 @@ class Status:
         fraction: the part of the run that is done.
         timing: as `Run.timing`.
         resumable: at the end of a run that was cut short, whether it left a resume point.
+        at_once: at the end, whether a second Ctrl-C forbids every wait.
     """
 
     status: str = "running"
@@ -28,6 +29,7 @@ class Status:
     best: BestModel | None = None
     timing: dict[str, float] = field(default_factory=dict)
     resumable: bool = False
+    at_once: bool = False
 
 
 class Logger(Protocol):

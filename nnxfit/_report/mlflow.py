@@ -5,8 +5,10 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import Any
 from urllib.parse import urlparse
 
 from PIL import Image
@@ -14,6 +16,7 @@ from PIL import Image
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike
 from nnxfit._base.text import printable
+from nnxfit._compat.log_files import drop_mlflow_exit_hook, mlflow_default_experiment
 from nnxfit._report.hparams import flat
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Names, Point
@@ -71,41 +74,40 @@ class MLflowRun:
     """It has a client of its own, and leaves MLflow's active run alone."""
 
     def __init__(self, settings: MLflow, info: RunInfo) -> None:
-        self._mlflow, self._settings, self._info = import_extra("mlflow"), settings, info
-        self._uri = os.fspath(settings.tracking_uri or self._mlflow.get_tracking_uri())
-        self._parent = self._mlflow.active_run() if self._uri == self._mlflow.get_tracking_uri() else None
+        self._mlflow = import_extra("mlflow")
+        self._settings = settings
+        self._info = info
+        self._current_uri = self._mlflow.get_tracking_uri()
+        self._uri = os.fspath(settings.tracking_uri or self._current_uri)
+        self._active_run = self._mlflow.active_run()  # each thread has its own
         self._accepted = partial(_accepted, as_files=urlparse(self._uri).scheme in ("", "file"))
-        self._metrics, self._artifacts = Names(self._accepted, ["epoch"]), Names(partial(_accepted, as_files=True))
+        self._metrics = Names(self._accepted, ["epoch"])
+        self._artifacts = Names(partial(_accepted, as_files=True))
         self._id = ""
         self._last_steps: dict[str, int] = {}
 
     def connect(self) -> None:
-        entities, info = self._mlflow.entities, self._info
         self._client = client = self._mlflow.MlflowClient(self._uri)
-        if not self._id:
-            experiment = self._experiment()
-            found = client.search_runs([experiment], f"tags.`nnxfit.id` = '{info.id}'", max_results=1)
-            tags = self._tags()
-            name = self._settings.name or tags.get("mlflow.runName") or info.name
-            run = found[0] if found else client.create_run(experiment, None, tags | {"mlflow.runName": name}, name)
-            self._id = run.info.run_id
+        self._id = self._id or self._find_or_create_run()
         data = client.get_run(self._id).data
         self._last_steps = {metric.key: metric.step for metric in data.to_proto().metrics}
         client.update_run(self._id, "RUNNING")
         client.set_tag(self._id, "nnxfit.status", "running")
-        hparams = Names(self._accepted).rename(flat(info.hparams))
-        params = [entities.Param(name, _text(value)) for name, value in hparams.items() if name not in data.params]
+        hparams = Names(self._accepted).rename(flat(self._info.hparams))
+        new = {name: value for name, value in hparams.items() if name not in data.params}
+        params = [self._mlflow.entities.Param(key=name, value=_text(value)) for name, value in new.items()]
         for start in range(0, len(params), _PARAMS_AT_ONCE):
             client.log_batch(self._id, params=params[start : start + _PARAMS_AT_ONCE], synchronous=True)
 
     def send(self, points: Sequence[Point]) -> None:
         metrics, last_row = [], self._last_steps.get("epoch", -1)
         for point in points:
+            timestamp = int(point.time * 1000)
             epoch = {} if point.epoch is None else {"epoch": point.epoch}
             for name, value in (self._metrics.rename(point.scalars) | epoch).items():
                 if point.step > self._last_steps.get(name, -1):
                     self._last_steps[name] = point.step
-                    metrics.append(self._mlflow.entities.Metric(name, value, int(point.time * 1000), point.step))
+                    metrics.append(self._mlflow.entities.Metric(name, value, timestamp=timestamp, step=point.step))
         for start in range(0, len(metrics), _METRICS_AT_ONCE):
             self._client.log_batch(self._id, metrics[start : start + _METRICS_AT_ONCE], synchronous=True)
         for point in points:
@@ -117,6 +119,9 @@ class MLflowRun:
         if status.best and status.best.path:
             self._client.set_tag(self._id, "nnxfit.best", printable(status.best.path))
         self._client.set_terminated(self._id, _STATUSES.get(status.status, "FAILED"))
+
+    def drop_exit_hook(self) -> None:
+        drop_mlflow_exit_hook()
 
     def _send_media(self, point: Point) -> None:
         """As files named for the step, so that a step which is done again replaces its own."""
@@ -131,14 +136,38 @@ class MLflowRun:
             else:
                 self._client.log_image(self._id, Image.fromarray(item), f"images/{name}/{step}.png")
 
-    def _experiment(self) -> str:
-        name = self._settings.experiment
-        if name is None and self._parent:
-            return self._parent.info.experiment_id
-        if name is None and "MLFLOW_EXPERIMENT_ID" in os.environ:  # mlflow.set_experiment sets it
-            return os.environ["MLFLOW_EXPERIMENT_ID"]
-        if not (name := name or os.environ.get("MLFLOW_EXPERIMENT_NAME")):
-            return "0"
+    def _find_or_create_run(self) -> str:
+        parent = self._parent()
+        if parent and self._settings.experiment is None:
+            experiment = parent.experiment_id
+        else:
+            experiment = self._experiment_id(self._settings.experiment or self._current_experiment())
+        if found := self._client.search_runs([experiment], f"tags.`nnxfit.id` = '{self._info.id}'", max_results=1):
+            return found[0].info.run_id
+        tags = self._tags(parent and parent.run_id)
+        name = self._settings.name or tags.get("mlflow.runName") or self._info.name
+        return self._client.create_run(experiment, tags=tags | {"mlflow.runName": name}, run_name=name).info.run_id
+
+    def _parent(self) -> Any:
+        """What this store knows of the user's active run. None if there is none, or if it lies in another store."""
+        try:
+            return self._active_run and self._client.get_run(self._active_run.info.run_id).info
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def _current_experiment(self) -> str:
+        """Its name, since an id means something only in MLflow's current store, which may not be this one."""
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it
+        if number := number or (not name and mlflow_default_experiment()):
+            is_another_store = self._uri != self._current_uri
+            with suppress(Exception) if is_another_store else nullcontext():  # its faults must not cost this one a run
+                return self._mlflow.MlflowClient(self._current_uri).get_experiment(number).name
+        return name or self._mlflow.entities.Experiment.DEFAULT_EXPERIMENT_NAME
+
+    def _experiment_id(self, name: str) -> str:
         if self._client.get_experiment_by_name(name) is None:
             try:
                 return self._client.create_experiment(name)
@@ -147,13 +176,13 @@ class MLflowRun:
                     raise
         return self._client.get_experiment_by_name(name).experiment_id
 
-    def _tags(self) -> dict[str, str]:
+    def _tags(self, parent_id: str | None) -> dict[str, str]:
         launch = self._info.launch
         ours = {
             "nnxfit.id": self._info.id,
             "mlflow.source.name": printable(shlex.join(launch.get("command", ()))),
             "mlflow.source.git.commit": launch.get("commit"),
-            "mlflow.parentRunId": self._parent and self._parent.info.run_id,
+            "mlflow.parentRunId": parent_id,
         }
         given = Names(self._accepted).rename({str(k): v for k, v in (self._settings.tags or {}).items()})
         return {name: _text(value) for name, value in (given | {k: v for k, v in ours.items() if v}).items()}

@@ -42,6 +42,9 @@ class TrackerRun(Protocol):
 
     def end(self, status: Status) -> None: ...
 
+    def drop_exit_hook(self) -> None:
+        """Keeps the tracker's library from waiting when the process exits. It must not wait itself."""
+
 
 def import_extra(name: str) -> ModuleType:
     try:
@@ -55,12 +58,15 @@ class Tracker(Series):
 
     def __init__(self, name: str, run: TrackerRun, history: Sequence[Row]) -> None:
         super().__init__()
-        self._name, self._run = name, run
+        self._name = name
+        self._run = run
         self._waiting = deque(map(self.point_of, history))
         self._ending: Status | None = None
-        self._wake, self._ends = threading.Event(), threading.Event()
+        self._wake = threading.Event()  # there is work
+        self._ends = threading.Event()  # cuts the pause after a failure short
         self._busy_since: float | None = None
-        self._problem, self._warned = "", False
+        self._problem = ""
+        self._warned = False
         self._thread = threading.Thread(target=self._work, name="nnxfit-tracker", daemon=True)
 
     def start(self, status: Status) -> None:
@@ -74,14 +80,22 @@ class Tracker(Series):
         self._look(SECONDS_OF_PATIENCE)
 
     def finish(self, status: Status) -> None:
+        # The thread goes on even where nobody waits for it, since the process may live on, as a notebook does.
         self._ending = status
         self._ends.set()
         self._wake.set()
+        if status.at_once:
+            self._run.drop_exit_hook()
+            return
         patience = SECONDS_OF_PATIENCE
         if status.status == "interrupted":
             patience = min(patience, _SECONDS_OF_PATIENCE_AFTER_A_SIGNAL)
-        while self._thread.is_alive() and not self._is_stuck(patience):
-            self._thread.join(0.05)
+        try:
+            while self._thread.is_alive() and not self._is_stuck(patience):
+                self._thread.join(0.05)
+        except KeyboardInterrupt:
+            self._run.drop_exit_hook()
+            raise
         self._look(patience)
 
     def _is_stuck(self, patience: float) -> bool:

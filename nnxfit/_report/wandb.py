@@ -2,25 +2,28 @@
 
 import html
 import inspect
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from nnxfit._base import checks
-from nnxfit._compat.log_files import last_offline_step
+from nnxfit._compat.log_files import drop_wandb_exit_hook, last_offline_step, wandb_session
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Media, Names, Point
 from nnxfit._report.tracker import RunInfo, import_extra
 from nnxfit._store.runs import ENDED
 
 _SET_BY_FIT = ("id", "resume", "reinit", "config")
+_OWN_STEP = "_step"  # the step that W&B gives each row. It can only rise.
 
 
 class WandB:
     """Sends a run's hparams, curves, media and final status to Weights & Biases. Needs the extra `wandb`.
 
-    A resumed run continues the same W&B run.
+    A resumed run continues the same W&B run. Under `wandb agent`, the rows go to the trial's run.
 
     Args:
         project: the project's name. None means W&B's current setting.
@@ -50,46 +53,95 @@ class WandB:
 
 
 class WandBRun:
-    """It is a run of its own, and leaves `wandb.run` alone."""
+    """A run of its own, which leaves `wandb.run` alone. A trial of a sweep has only one run, so there it uses that.
+
+    A run of its own has `fit`'s steps as W&B's steps. In a trial's run, or one with `mode="shared"`, others log too,
+    and W&B would drop a step lower than theirs. There W&B counts the rows, and the curves are drawn over `step`.
+    """
 
     def __init__(self, settings: WandB, info: RunInfo) -> None:
-        self._wandb, self._settings, self._info = import_extra("wandb"), settings, info
+        self._wandb = import_extra("wandb")
+        self._options = settings.options
+        self._info = info
         self._names = Names(_accepted, ["epoch", "status"])
-        self._is_open, self._last_step = False, -1
+        self._run: Any = None
+        self._is_borrowed = False
+        self._step_key = _OWN_STEP  # where the rows of this call of fit, and no others, have their step
+        self._last_step = -1
+        self._drawn_over_step: set[str] = set()
 
     def connect(self) -> None:
-        if not self._is_open:
-            options = {"name": self._info.name, "allow_val_change": True, **self._settings.options}
-            config = Names(_accepted).rename(self._info.hparams)
-            self._run = self._wandb.init(
-                **options, id=self._info.id, resume="allow", reinit="create_new", config=config
-            )
-            self._is_open = True
-        self._last_step = self._run.step - 1
-        if self._run.offline and not self._run.disabled:  # with no server to ask, each attempt starts a file of its own
-            self._last_step = max(self._last_step, last_offline_step(Path(self._run.dir).parents[1], self._info.id))
+        if self._run is None:
+            self._open()
+        run, key = self._run, self._step_key
+        known = run.step - 1 if key == _OWN_STEP else run.summary.get(key, -1)
+        self._last_step = max(self._last_step, known, self._last_offline(key))
 
     def send(self, points: Sequence[Point]) -> None:
         for point in points:
-            values = self._names.rename(point.scalars)
+            values: dict[str, object] = dict(self._names.rename(point.scalars))
             if point.step > self._last_step:
-                values |= self._names.rename({name: self._wrapped(item) for name, item in point.media.items()})
-                epoch = {} if point.epoch is None else {"epoch": point.epoch}
-                self._run.log(values | epoch, step=point.step, commit=True)
+                media = self._names.rename(point.media)
+                values |= {name: self._wrapped(item, name, point.step) for name, item in media.items()}
+                self._log(values if point.epoch is None else values | {"epoch": point.epoch}, point.step)
                 self._last_step = point.step
             elif point.step == self._last_step:  # W&B cannot add to a step
                 self._run.summary.update(values)
 
     def end(self, status: Status) -> None:
         self._run.summary["status"] = status.status
-        self._run.finish(exit_code=0 if status.status in ENDED else 1)
+        if not self._is_borrowed:
+            self._run.finish(exit_code=0 if status.status in ENDED else 1)
 
-    def _wrapped(self, item: Media) -> object:
+    def drop_exit_hook(self) -> None:
+        drop_wandb_exit_hook()
+
+    def _open(self) -> None:
+        session = wandb_session()
+        is_trial = bool(session.settings.sweep_id or session.settings.launch)  # then the agent chooses the run's id
+        config = Names(_accepted).rename(self._info.hparams)
+        if is_trial and (run := session.most_recent_active_run) and self._options.get("mode") != "disabled":
+            self._is_borrowed = True
+            # W&B warns of each value that the sweep has set, even if it stays the same.
+            changed = {name: value for name, value in config.items() if (name, value) not in run.config.items()}
+            run.config.update(changed, allow_val_change=True)
+        else:
+            options = {"name": self._info.name, "allow_val_change": True, **self._options}
+            run_id = None if is_trial else self._info.id
+            run = self._wandb.init(**options, id=run_id, resume="allow", reinit="create_new", config=config)
+        self._run = run
+        if is_trial or run.settings.mode == "shared":
+            self._step_key = f"_nnxfit_{self._info.id}"
+        if is_trial and not self._is_borrowed and (last := self._last_offline(_OWN_STEP)) >= 0:
+            run.log({}, step=last + 1, commit=False)  # or the rows of an earlier fit would have the same numbers
+
+    def _last_offline(self, key: str) -> int:
+        """With no server to ask, each attempt starts a file of its own, and knows nothing of the earlier ones."""
+        if not self._run.offline or self._run.disabled:
+            return -1
+        return last_offline_step(Path(self._run.dir).parents[1], self._run.id, key)
+
+    def _log(self, values: dict[str, object], step: int) -> None:
+        if self._step_key == _OWN_STEP:
+            self._run.log(values, step=step, commit=True)
+            return
+        for name in values:
+            if name not in self._drawn_over_step and "*" not in name:  # W&B would read such a name as a pattern
+                self._run.define_metric(name, step_metric="step")
+                self._drawn_over_step.add(name)
+        self._run.log(values | {"step": step, self._step_key: step})
+
+    def _wrapped(self, item: Media, name: str, step: int) -> object:
         if isinstance(item, Histogram):
             return self._wandb.Histogram(np_histogram=(item.counts, item.edges))
         if isinstance(item, str):
-            return self._wandb.Html(f"<pre>{html.escape(item)}</pre>")
-        return self._wandb.Image(Image.fromarray(item))
+            media = self._wandb.Html(f"<pre>{html.escape(item)}</pre>")
+        else:
+            media = self._wandb.Image(Image.fromarray(item))
+        # W&B would put the name into the file's path as it is. It adds a hash of the content, so files cannot clash.
+        if not self._run.disabled:
+            media.bind_to_run(self._run, re.sub(r"[^A-Za-z0-9-]", "_", name)[:100], step)
+        return media
 
 
 def _accepted(name: str, taken: set[str]) -> str:

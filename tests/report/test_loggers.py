@@ -159,9 +159,11 @@ def test_the_trackers_have_tensorboards_curves_the_hparams_the_media_and_the_sta
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="MLflow (failed|has not)|W&B")
         run = train(
-            [MLflow("study", tracking_uri=uri, tags={"by": "me"}), WandB("study", dir=tmp_path)], hparams=hparams,
-            eval_step=per_class, callbacks=[Callback(log_everything, every=Period(steps=4))],
-        )  # fmt: skip
+            [MLflow("study", tracking_uri=uri, tags={"by": "me"}), WandB("study", dir=tmp_path)],
+            hparams=hparams,
+            eval_step=per_class,
+            callbacks=[Callback(log_everything, every=Period(steps=4))],
+        )
     (recorded, mlflow), (kinds, wandb) = in_mlflow(uri), in_wandb()
     expected = {name: points for name, points in scalars(run.log_dir).items() if not name.startswith("live/")}
     assert {"test/recall/1", "train/examples_per_second", "metric/loss"} < expected.keys()
