@@ -130,7 +130,8 @@ class MLflowRun:
         if histograms:
             lists = {name: {k: v.tolist() for k, v in item._asdict().items()} for name, item in histograms.items()}
             self._client.log_text(self._id, json.dumps(lists), f"histograms/{step}.json")
-        for name, item in self._artifacts.rename({k: v for k, v in point.media.items() if k not in histograms}).items():
+        others = {name: item for name, item in point.media.items() if not isinstance(item, Histogram)}
+        for name, item in self._artifacts.rename(others).items():
             if isinstance(item, str):
                 self._client.log_text(self._id, item, f"text/{name}/{step}.txt")
             else:
@@ -161,7 +162,9 @@ class MLflowRun:
         """Its name, since an id means something only in MLflow's current store, which may not be this one."""
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
         number = os.environ.get("MLFLOW_EXPERIMENT_ID")  # mlflow.set_experiment sets it
-        if number := number or (not name and mlflow_default_experiment()):
+        if not number and not name:
+            number = mlflow_default_experiment()
+        if number:
             is_another_store = self._uri != self._current_uri
             with suppress(Exception) if is_another_store else nullcontext():  # its faults must not cost this one a run
                 return self._mlflow.MlflowClient(self._current_uri).get_experiment(number).name
