@@ -12,11 +12,13 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from nnxfit._base import buckets
+from nnxfit._base.threads import in_parallel
 from nnxfit._types import Json
 
 VERSION = 2  # of the format of checkpoints and records
@@ -101,13 +103,24 @@ def names_in(folder: Path) -> list[str]:
     return sorted(buckets.names_in(folder) if in_bucket(folder) else os.listdir(folder) if is_dir(folder) else ())
 
 
+def files_under(folder: Path) -> set[str]:
+    """The names of the files at any depth, below the folder."""
+    if in_bucket(folder):
+        return set(buckets.sizes_under(folder))
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def _status(path: Path) -> os.stat_result:
+    return buckets.status(path) if in_bucket(path) else path.stat()
+
+
 def _mode(path: Path) -> int:
     """The path's `st_mode`, or 0 if it does not exist. Raises if a bucket's server is down.
 
     A UPath's own `is_file` and `is_dir` return False then, which would make a run start over.
     """
     try:
-        return path.stat().st_mode
+        return _status(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return 0
     except OSError:
@@ -137,6 +150,26 @@ def make_folder(folder: Path) -> None:
 def delete(path: Path) -> None:
     """Deletes a file, if it is there."""
     buckets.delete(path) if in_bucket(path) else path.unlink(missing_ok=True)
+
+
+def delete_under(folder: Path, names: Iterable[str]) -> None:
+    """Deletes these files, and the folders that they leave empty, up to `folder` itself."""
+    in_parallel(delete, paths := [folder / name for name in names])
+    parents = set() if in_bucket(folder) else {parent for path in paths for parent in path.parents}
+    for parent in sorted(parents - set(folder.parents), reverse=True):
+        with suppress(OSError):
+            parent.rmdir()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes an OSError of a failed write by tensorstore or safetensors, which only quote the system's error."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not (found := re.search(r"(?i)os[ _]error\D{1,8}(\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
 
 
 def draft_beside(path: Path) -> Path:
@@ -224,7 +257,7 @@ def _within(limit: int, text: str, name: str) -> str:
 
 
 def require_within(path: Path, limit: int) -> None:
-    if (size := path.stat().st_size) > limit:
+    if (size := _status(path).st_size) > limit:
         raise DamagedError(f"{path} has {size:,} bytes, past the limit of {limit:,}.")
 
 
