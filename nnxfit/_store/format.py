@@ -65,7 +65,11 @@ class SavedCheckpoint:
         try:
             arrays = {tuple(path): rest for path, *rest in about["arrays"]}
             self.types: Types = {path: (tuple(shape), jnp.dtype(dtype)) for path, (shape, dtype, *_) in arrays.items()}
-            self._grids = {path: Grid(tuple(rest[0]), tuple(rest[2])) for path, rest in arrays.items() if rest[2:]}
+            self._grids = {
+                path: Grid(shape=tuple(rest[0]), chunk_shape=tuple(rest[2]))
+                for path, rest in arrays.items()
+                if rest[2:]
+            }
             self.files = {name: Checksum(*sums) for name, sums in about["files"].items()}
             self._prefix, self.frozen = str(about.get("prefix", "")), set(about.get("frozen", ()))
             self.step, self.has_optimizer = int(about["step"]), about["kind"] == "resume"
@@ -81,7 +85,14 @@ class SavedCheckpoint:
     def location(self, name: str) -> Path:
         if name in self.frozen:
             return self.folder.parent / FROZEN / str(self.files[name].digest)
-        return self.folder / self._prefix / name if self._prefix else self.folder / name
+        return self.folder / self.name_in_folder(name)
+
+    def own_files(self) -> list[str]:
+        """The files that lie in the checkpoint's folder, but for the manifest, by their names below it."""
+        return [self.name_in_folder(name) for name in self.files if name not in self.frozen]
+
+    def name_in_folder(self, name: str) -> str:
+        return str(PurePosixPath(self._prefix, name))
 
     def verify(self, part: int = 0, parts: int = 1) -> None:
         """Checks all files, or a part of them."""
@@ -105,7 +116,7 @@ class SavedCheckpoint:
 
     def _read_format_1(self, wanted: Wanted) -> Loaded:
         with self._checked(self.files) as folder:
-            return storage.Reader(folder, escaped=True).read(wanted) if wanted else {}
+            return storage.OrbaxFolder(folder, escaped=True).read(wanted) if wanted else {}
 
     def _read(self, wanted: Wanted) -> Iterator[tuple[KeyPath, np.ndarray | jax.Array]]:
         keys = storage.stored_keys(self.types)

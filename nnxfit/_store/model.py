@@ -18,7 +18,7 @@ from nnxfit._store.find import find, passed_over
 from nnxfit._store.runs import MANIFEST
 from nnxfit._store.shards import shards_of
 from nnxfit._types import Shape
-from nnxfit._weights import partial, single_file
+from nnxfit._weights import partial, tensor_files
 from nnxfit._weights.port import Ported, Rename
 
 M = TypeVar("M", bound=nnx.Module)
@@ -52,9 +52,9 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
     about = {"kind": "model", "step": 0, **partial.about(state, picked)}
     partial.warn_of_new_head(model, state, picked)
     cluster.on_leader(lambda: _make_way(folder))
-    if single_file.is_named(folder):
+    if tensor_files.is_named(folder):
         whole = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
-        cluster.on_leader(lambda: single_file.write(folder, whole, about))
+        cluster.on_leader(lambda: tensor_files.write(folder, whole, about))
     else:
         writer.write(folder, {path: shards_of(array) for path, array in arrays.items()}, about)
 
@@ -62,7 +62,7 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
 def _make_way(path: Path) -> None:
     files.require_writable(path.parent, advice := "Pass a path in a writable folder.")
     files.delete_drafts(path)
-    if single_file.is_named(path):
+    if tensor_files.is_named(path):
         return
     writer.recover(path)
     if files.is_file(path) or (files.names_in(path) and not files.is_file(path / MANIFEST)):
@@ -124,7 +124,7 @@ def load_ckpt(
     if path.name and not files.in_bucket(path):  # in a bucket, an interrupted save leaves the old checkpoint readable
         with suppress(OSError):  # the folder may be read-only, or its writer may be doing the same
             writer.recover(path)
-    folder = path if single_file.is_named(path) and files.is_file(path) else find(path, which)
+    folder = path if tensor_files.is_named(path) and files.is_file(path) else find(path, which)
     if folder is None:
         if not missing_ok or files.is_file(path):
             raise FileNotFoundError(_missing(path, which))
@@ -148,9 +148,9 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
     state = Graph(without_intermediates(model))
     picked = partial.pick(state, only)
     saved, stored_as = _open(folder, state)
-    about = {} if isinstance(saved, storage.Reader) else saved.about
+    about = {} if isinstance(saved, storage.OrbaxFolder) else saved.about
     ported = None
-    if rename is not None or (isinstance(saved, single_file.SavedFile) and not about):
+    if rename is not None or (isinstance(saved, tensor_files.SavedFile) and not about):
         ported = Ported(saved, stored_as, rename, model, state)
         stored_as = {path: path for path in ported.types}
     source = ported or saved
@@ -163,6 +163,10 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
         picked = [i for i in picked if i not in streams or state.paths[i] in types]
 
     wanted = {state.paths[i]: type_of(state.arrays[i]) for i in picked}
+    # JAX would narrow these, so they are read into NumPy. They fit a model that has either width.
+    wide = {i for i in picked if state.paths[i] in types and tensor_files.is_wide(types[state.paths[i]][1])}
+    stay_wide = {i for i in wide if about or tensor_files.is_wide(_as_array(state.arrays[i]).dtype)}
+    types |= {state.paths[i]: type_of(jax.ShapeDtypeStruct(*types[state.paths[i]])) for i in stay_wide}
     compared = types if only is ... else {path: types[path] for path in wanted.keys() & types.keys()}
     exact = {state.paths[i] for i in state.select(nnx.Param)}
     if found := differences(compared, wanted, exact):
@@ -180,13 +184,19 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
                 "model without nnx.eval_shape."
             )
 
-    shardings = {stored_as[state.paths[i]]: _sharding_of(state.arrays[i]) for i in picked}
+    shardings = {stored_as[state.paths[i]]: None if i in wide else _sharding_of(state.arrays[i]) for i in picked}
     loaded: Loaded = {}
     if all(sharding.is_fully_addressable for sharding in filter(None, shardings.values())):
         loaded = source.read(shardings)
     else:  # each process reads other chunks, and a damaged one must stop them all
         cluster.together(lambda: loaded.update(source.read(shardings)))
-    changes = {i: jax.numpy.asarray(loaded[stored_as[state.paths[i]]]) for i in picked}
+    changes = {i: loaded[stored_as[state.paths[i]]] for i in picked}
+    for i, array in changes.items():
+        if i not in wide:
+            changes[i] = jax.numpy.asarray(array)
+        elif (sharding := _sharding_of(state.arrays[i])) or i not in stay_wide:
+            narrow = tensor_files.cast(np.asarray(array), type_of(array)[1], name_of(state.paths[i]))
+            changes[i] = tensor_files.placed(narrow, sharding)
     partial.warn_of_changes(state, changes, unsaved, text.short_path(folder))
     state.write(model, graph.replaced(state.arrays, changes))
     if ported and (transposed := wanted.keys() & ported.transposed):
@@ -195,6 +205,7 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
 
 
 def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
+    """The shape and dtype that the array has on a device."""
     array = _as_array(array)
     return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
 
@@ -216,10 +227,10 @@ def differences(saved: Types, ours: Types, exact: set[graph.KeyPath]) -> list[st
 
 def _open(
     folder: Path, state: Graph
-) -> tuple[format.SavedCheckpoint | single_file.SavedFile | storage.Reader, dict[graph.KeyPath, graph.KeyPath]]:
+) -> tuple[format.SavedCheckpoint | tensor_files.SavedFile | storage.OrbaxFolder, dict[graph.KeyPath, graph.KeyPath]]:
     """A reader, and the stored path of each of the saved model's arrays."""
     if files.is_file(folder):
-        file = single_file.SavedFile(folder)
+        file = tensor_files.SavedFile(folder)
         return file, {path: path for path in file.types}
     if _is_ours(folder):
         ours = format.SavedCheckpoint(folder)
@@ -227,7 +238,7 @@ def _open(
             return ours, {path[1:]: path for path in ours.types if path[0] == "model"}
         return ours, {path: path for path in ours.types}
     unboxed = dict(zip(state.boxed_paths, state.paths, strict=True))  # a saved nnx.State has a level "value"
-    plain = storage.Reader(folder) if runs.holds_a_tree(folder) else _item(folder, {*unboxed, *state.paths})
+    plain = storage.OrbaxFolder(folder) if runs.holds_a_tree(folder) else _item(folder, {*unboxed, *state.paths})
     return plain, {unboxed.get(path, path): path for path in plain.types}
 
 
@@ -235,9 +246,9 @@ def _is_ours(folder: Path) -> bool:
     return files.is_file(folder / MANIFEST) or files.is_file(folder.parent / runs.RECORD)
 
 
-def _item(step: Path, paths: set[graph.KeyPath]) -> storage.Reader:
+def _item(step: Path, paths: set[graph.KeyPath]) -> storage.OrbaxFolder:
     """The model's tree, among the named items of a step that orbax saved."""
-    items = {item.name: storage.Reader(item) for item in sorted(step.iterdir()) if runs.holds_a_tree(item)}
+    items = {item.name: storage.OrbaxFolder(item) for item in sorted(step.iterdir()) if runs.holds_a_tree(item)}
     if not items:
         raise DamagedError(f"Checkpoint {step} is damaged or holds no arrays: orbax's _METADATA is missing.")
     fitting = ["default"] if "default" in items else [n for n, item in items.items() if paths & item.types.keys()]
@@ -261,7 +272,14 @@ def _sharding_of(array: Leaf) -> Sharding | None:
 
 
 def _as_array(value: Leaf | complex) -> Leaf:
-    return cast(Leaf, value) if hasattr(value, "dtype") else np.asarray(value, jax.numpy.result_type(value))
+    """A Python number gets JAX's type for it, unless it is an integer that is too large for that."""
+    if isinstance(value, np.ndarray):
+        return value.astype(value.dtype.newbyteorder("="), copy=False)
+    if hasattr(value, "dtype"):
+        return cast(Leaf, value)
+    with suppress(OverflowError):
+        return np.asarray(value, jax.numpy.result_type(value))
+    return np.asarray(value, np.int64)
 
 
 def _missing(path: Path, which: str | int) -> str:

@@ -13,12 +13,11 @@ from nnxfit._base import cluster, files
 from nnxfit._base.files import DamagedError, NewerFormatError
 from nnxfit._base.threads import in_parallel
 from nnxfit._compat import orbax_files
-from nnxfit._store import format, storage
+from nnxfit._store import format, in_bucket, storage
 from nnxfit._store.format import Checksum, SavedCheckpoint
-from nnxfit._store.runs import HISTORY, KINDS, MANIFEST, is_checkpoint
+from nnxfit._store.runs import HISTORY, MANIFEST, is_checkpoint, is_of_a_run
 from nnxfit._types import Json
 
-_SET_ASIDE = re.compile(rf"\.(({'|'.join(KINDS)})-\d+)\.(replaced|removed)")
 _MAX_REMEMBERED_FILES = 2**16
 _checked: dict[tuple[int, ...], Checksum] = {}
 
@@ -32,7 +31,7 @@ def begin(folder: Path, names: list[str]) -> str:
     return workspace.name
 
 
-class Draft:
+class DiskDraft:
     """A checkpoint while all processes write it."""
 
     def __init__(self, folder: Path, token: str, earlier: Callable[[], list[SavedCheckpoint]], step: int) -> None:
@@ -49,12 +48,12 @@ class Draft:
                     return True
         return False
 
-    def store(self, written: Mapping[str, Checksum]) -> list[str]:
+    def store(self, written: Mapping[str, Checksum], guard: Callable[[], None]) -> list[str]:
         """Syncs this process's new files. Returns those stored outside the checkpoint, which on a disk are none."""
         in_parallel(files.sync, [self.local / name for name in written])
         return []
 
-    def commit(self, manifest: dict[str, Json]) -> None:
+    def commit(self, manifest: dict[str, Json], guard: Callable[[], None]) -> None:
         """Puts the checkpoint in place. An earlier one of this name is removed only when the new one is on disk."""
         draft, folder = self.local, self._folder
         (draft / MANIFEST).write_text(format.manifest_text(manifest))
@@ -62,6 +61,7 @@ class Draft:
             if not (draft / name).is_file() or (draft / name).stat().st_size != size:
                 raise OSError(f"{name} did not arrive in {folder}. All processes must see the same folder.")
         in_parallel(files.sync, [draft, *draft.iterdir()])
+        guard()
         recover(folder)
         if folder.exists():
             folder.rename(_aside(folder, "replaced"))
@@ -88,6 +88,7 @@ def remove(folder: Path) -> None:
         recover(folder)
         folder.rename(_aside(folder, "removed"))
         recover(folder)
+        in_bucket.delete_unused_chunks(folder.parent)
 
 
 def recover(folder: Path) -> None:
@@ -105,10 +106,13 @@ def recover(folder: Path) -> None:
 def tidy(run_folder: Path) -> None:
     """Clears up after a writer that was killed. The caller holds the run's lock."""
     for path in list(run_folder.iterdir()):
-        if found := _SET_ASIDE.fullmatch(path.name):
+        if found := in_bucket.SET_ASIDE.fullmatch(path.name):
             recover(run_folder / found[1])
         elif files.DRAFT_NAME.fullmatch(path.name):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+        elif is_of_a_run(path.name):
+            in_bucket.recover(path)
+    in_bucket.delete_unused_chunks(run_folder)
 
 
 def _aside(folder: Path, why: str) -> Path:
@@ -118,9 +122,9 @@ def _aside(folder: Path, why: str) -> Path:
 def _delete(aside: Path, folder: Path) -> None:
     """Moves the user's files from a checkpoint that was set aside back to `folder`, and only then deletes it."""
     try:
-        ours = set(SavedCheckpoint(aside).files)
+        ours = set(SavedCheckpoint(aside).own_files())
     except (DamagedError, NewerFormatError):  # then only the names that we always use are known to be ours
-        ours = set(filter(orbax_files.WRITTEN.fullmatch, _files_in(aside))) if is_checkpoint(aside) else set()
+        ours = set(filter(orbax_files.WRITTEN.fullmatch, files.files_under(aside))) if is_checkpoint(aside) else set()
         if ours and re.fullmatch(r"(step|resume)-\d+", folder.name):
             ours.add(HISTORY)
     own_files = {aside / name for name in (*ours, MANIFEST)}
@@ -146,10 +150,6 @@ def _others(folder: Path, own_files: set[Path], own_folders: set[Path]) -> Itera
             yield from _others(path, own_files, own_folders)
         elif path not in own_files or path.is_dir():
             yield path
-
-
-def _files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def _is_intact(file: Path, expected: Checksum) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -71,9 +71,10 @@ def shards_of(array: Leaf) -> Shards:
     A replicated shard is written by the lowest process that has it, and an array local to each process by process 0.
     """
     if not isinstance(array, jax.Array):
-        host = np.asarray(array, jax.dtypes.canonicalize_dtype(np.asarray(array).dtype))
-        return Shards(grid := Grid(host.shape, host.shape), host.dtype, dict.fromkeys(_own(grid), host))
-    grid = Grid(array.shape, array.sharding.shard_shape(array.shape))
+        host = np.asarray(array)
+        grid = Grid(shape=host.shape, chunk_shape=host.shape)
+        return Shards(grid=grid, dtype=host.dtype, chunks=dict.fromkeys(_own(grid), host))
+    grid = Grid(shape=array.shape, chunk_shape=array.sharding.shard_shape(array.shape))
     if array.is_fully_addressable:
         own = set(_own(grid))
     else:
@@ -81,9 +82,16 @@ def shards_of(array: Leaf) -> Shards:
         lower = [index for device, index in places.items() if device.process_index < jax.process_index()]
         own = grid.chunks_for(array.sharding) - {chunk for index in lower for chunk in grid.chunks(index)}
     if len(array.sharding.device_set) == 1:
-        return Shards(grid, array.dtype, dict.fromkeys(own, array))
+        return Shards(grid=grid, dtype=array.dtype, chunks=dict.fromkeys(own, array))
     chunks = {chunk: shard.data for shard in array.addressable_shards for chunk in grid.chunks(shard.index)}
-    return Shards(grid, array.dtype, {chunk: chunks[chunk] for chunk in sorted(own)})
+    return Shards(grid=grid, dtype=array.dtype, chunks={chunk: chunks[chunk] for chunk in sorted(own)})
+
+
+def uncached(chunk: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
+    """Another object for the same buffer. A `jax.Array` keeps its copy on the host for as long as it lives."""
+    if isinstance(chunk, jax.Array):
+        return jax.make_array_from_single_device_arrays(chunk.shape, chunk.sharding, [chunk])
+    return chunk
 
 
 class Copier:
@@ -102,8 +110,10 @@ class Copier:
         tree = {}
         for path, array in arrays.items():
             shards, (is_frozen, digests) = shards_of(array), self._look_up(array, step)
-            tree[path] = Shards(shards.grid, shards.dtype, shards.chunks, array if is_frozen else None, digests)
+            tree[path] = replace(shards, frozen=array if is_frozen else None, digests=digests)
         changed = [each.chunks for each in tree.values() if each.frozen is None]
+        for chunks in changed:
+            chunks.update({place: uncached(chunk) for place, chunk in chunks.items()})
         for chunk in (chunk for chunks in changed for chunk in chunks.values() if isinstance(chunk, jax.Array)):
             chunk.copy_to_host_async()
         for chunks in changed:  # on the CPU, np.asarray would be a view of a buffer that the next step overwrites

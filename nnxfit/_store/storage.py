@@ -18,7 +18,7 @@ from nnxfit._base import files, graph
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import KeyPath, Loaded, Types, Wanted
 from nnxfit._compat import orbax_files
-from nnxfit._store.shards import Chunk, Shards
+from nnxfit._store.shards import Chunk, Shards, uncached
 from nnxfit._types import PyTree
 
 if TYPE_CHECKING:
@@ -61,7 +61,12 @@ def write_arrays(folder: Path, arrays: Mapping[KeyPath, tuple[Shards, Iterable[C
     from nnxfit._compat.orbax_chunks import Chunked, ChunkedHandler
 
     tree = {
-        keys: Chunked(*shards.grid, shards.dtype, [(shards.grid.region(each), shards.chunks[each]) for each in chunks])
+        keys: Chunked(
+            shape=shards.grid.shape,
+            chunk_shape=shards.grid.chunk_shape,
+            dtype=shards.dtype,
+            parts=[(shards.grid.region(each), uncached(shards.chunks[each])) for each in chunks],
+        )
         for keys, (shards, chunks) in arrays.items()
     }
     if jax.process_index() > 0:
@@ -70,11 +75,13 @@ def write_arrays(folder: Path, arrays: Mapping[KeyPath, tuple[Shards, Iterable[C
         kinds = ocp.type_handlers  # orbax warns of a registry that lacks jax.Array
         registry = kinds.create_type_handler_registry((Chunked, ChunkedHandler()), (jax.Array, kinds.ArrayHandler()))
         # A handler, not a Checkpointer: that would add a commit of its own, and note this machine's path in it.
-        ocp.PyTreeCheckpointHandler(
+        handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=False,  # with a file for each chunk, checkpoints can share a chunk, and readers fetch only theirs
             use_compression=False,  # which would hold a second copy of all the arrays
             type_handler_registry=registry,
-        ).save(epath.Path(folder), _nested(tree))
+        )
+        with files.writing(folder):
+            handler.save(epath.Path(folder), _nested(tree))
         if jax.process_index() == 0:
             orbax_files.mark_complete(folder)
 
@@ -108,7 +115,7 @@ def in_groups(wanted: Wanted, types: Types) -> Iterator[Wanted]:
         yield group
 
 
-class Reader:
+class OrbaxFolder:
     """The arrays of any orbax directory. With `escaped`, it is a checkpoint of our format 1."""
 
     def __init__(self, folder: Path, *, escaped: bool = False) -> None:

@@ -16,24 +16,29 @@ from nnxfit._compat import orbax_files
 from nnxfit._store import format, in_bucket, on_disk, storage
 from nnxfit._store.format import Checksum, SavedCheckpoint
 from nnxfit._store.runs import HISTORY
-from nnxfit._store.shards import Chunk, Shards, Tree
+from nnxfit._store.shards import Chunk, Shards, Tree, uncached
 from nnxfit._types import Json
 
-Draft = on_disk.Draft | in_bucket.Draft
+Draft = on_disk.DiskDraft | in_bucket.BucketDraft
 
 _MIN_SHARED_BYTES = 4096  # one block of a disk
 
 
 def write(
-    folder: Path, arrays: Tree, about: dict[str, Json], history: Sequence[Row] | None = None, *,
-    earlier: Sequence[Path] | None = None, channel: cluster.Channel = cluster.MAIN,
+    folder: Path,
+    arrays: Tree,
+    about: dict[str, Json],
+    history: Sequence[Row] | None = None,
+    *,
+    earlier: Sequence[Path] | None = None,
+    channel: cluster.Channel = cluster.MAIN,
     guard: Callable[[], None] = lambda: None,
-) -> None:  # fmt: skip
+) -> None:
     """Each process writes and checksums its own chunks. Then process 0 checks that all are there, and commits.
 
     Args:
         earlier: in a run, the checkpoints whose chunks are not stored again.
-        guard: may raise, just before the commit.
+        guard: may raise, before each change that a reader or another writer could see.
     """
     place, keys = _place(folder), storage.stored_keys(arrays)
     stored = {keys[path]: shards for path, shards in arrays.items() if 0 not in shards.grid.shape}
@@ -42,6 +47,7 @@ def write(
 
     def begin() -> str:
         chunks = [orbax_files.array_file(each, chunk) for each in stored for chunk in stored[each].grid.chunks()]
+        guard()
         return place.begin(folder, described + chunks)
 
     def write_own() -> tuple[dict[str, Checksum], list[str]]:
@@ -53,7 +59,7 @@ def write(
             written += described
         missing = [name for name in written if name not in sums]
         sums |= zip(missing, in_parallel(lambda n: format.checksum_of(draft.local / n), missing), strict=True)
-        return sums, draft.store({name: sums[name] for name in written})
+        return sums, draft.store({name: sums[name] for name in written}, guard)
 
     def commit() -> None:
         manifest = {
@@ -63,10 +69,10 @@ def write(
         }
         if frozen := sorted(name for _, names in parts for name in names):
             manifest["frozen"] = frozen
-        guard()
-        draft.commit(manifest)
+        draft.commit(manifest, guard)
 
-    draft = place.Draft(folder, channel.on_leader(begin), lambda: _opened(earlier or ()), about["step"])
+    kind = in_bucket.BucketDraft if files.in_bucket(folder) else on_disk.DiskDraft
+    draft = kind(folder, channel.on_leader(begin), lambda: _opened(earlier or ()), about["step"])
     try:
         parts = channel.together(write_own)
         channel.on_leader(commit)
@@ -116,7 +122,8 @@ def _write_chunks(
 def _checksum(shards: Shards, chunk: Chunk) -> Checksum:
     """A chunk's file holds just its bytes."""
     if chunk not in shards.digests:
-        shards.digests[chunk] = hashlib.sha256(np.asarray(shards.chunks[chunk]).ravel().view(np.uint8).data).hexdigest()
+        host = np.asarray(uncached(shards.chunks[chunk]))
+        shards.digests[chunk] = hashlib.sha256(host.ravel().view(np.uint8).data).hexdigest()
     return Checksum(shards.chunk_bytes, shards.digests[chunk])
 
 
@@ -130,7 +137,8 @@ def _require_readable(folder: Path, arrays: Mapping[KeyPath, Shards], written: l
         if x.grid.shape == x.grid.chunk_shape and orbax_files.array_file(keys, chunk) in new
     ]
     for _, keys, chunk in sorted(whole)[:1]:
-        if not np.array_equal(storage.read_arrays(folder, {keys: None})[keys], arrays[keys].chunks[chunk], True):
+        read = storage.read_arrays(folder, {keys: None})[keys]
+        if not np.array_equal(read, uncached(arrays[keys].chunks[chunk]), equal_nan=True):
             raise ValueError(f"orbax does not read back the arrays that it wrote to {folder}.")
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from nnxfit._base import checks, text
 from nnxfit._base.graph import Graph, KeyPath, Loaded, Types, Wanted
 from nnxfit._types import Shape
-from nnxfit._weights.single_file import SavedFile, dotted, placed
+from nnxfit._weights.tensor_files import SavedFile, cast, dotted, placed
 
 Convert = Callable[[np.ndarray], np.ndarray]
 Target = str | tuple[str, Convert]
@@ -27,7 +27,7 @@ _FLAX_NAMES = {
 }
 
 
-class Source(Protocol):
+class SavedArrays(Protocol):
     types: Types
 
     def read(self, wanted: Wanted) -> Loaded: ...
@@ -43,7 +43,12 @@ class Ported:
     """Another source's arrays, with the model's paths, layouts and dtypes."""
 
     def __init__(
-        self, source: Source, stored_as: dict[KeyPath, KeyPath], rename: Rename | None, model: nnx.Module, state: Graph
+        self,
+        source: SavedArrays,
+        stored_as: dict[KeyPath, KeyPath],
+        rename: Rename | None,
+        model: nnx.Module,
+        state: Graph,
     ) -> None:
         self._source = source
         self._ours = {
@@ -56,7 +61,7 @@ class Ported:
         self._choose_layouts()
         self.types: Types = {}
         for path, origin in self._origins.items():
-            blank = self._converted(path, self._blank(origin), cast=False)
+            blank = self._converted(path, self._blank(origin), blank=True)
             self.types[path] = blank.shape, self._dtype(path, blank.dtype)
 
     def read(self, wanted: Wanted) -> Loaded:
@@ -122,14 +127,14 @@ class Ported:
     def _blank(self, origin: _Origin) -> np.ndarray:
         return np.zeros(*self._source.types[origin.stored])  # its pages take no memory until they are written
 
-    def _converted(self, path: KeyPath, array: np.ndarray, *, cast: bool = True) -> np.ndarray:
+    def _converted(self, path: KeyPath, array: np.ndarray, *, blank: bool = False) -> np.ndarray:
         if convert := self._origins[path].convert:
-            with np.errstate(all="warn" if cast else "ignore"):
+            with np.errstate(all="ignore" if blank else "warn"):
                 array = np.asarray(convert(array))
         layer = self._layers.get(path[:-1])
         if isinstance(layer, nnx.LinearGeneral) and path[-1] == "kernel" and array.shape == _matrix_shape(layer):
             array = array.reshape(self._ours[path].shape)  # as attention splits a matrix into heads
-        return array.astype(self._dtype(path, array.dtype), copy=False) if cast else array
+        return array if blank else cast(array, self._dtype(path, array.dtype), dotted(path))
 
     def _dtype(self, path: KeyPath, saved: np.dtype) -> np.dtype:
         ours = self._ours[path].dtype if path in self._ours else saved
@@ -160,7 +165,7 @@ def _origins(stored: dict[str, KeyPath], rename: Rename | None, paths: list[KeyP
                 continue
             if (path := path or (new if new == name else f"{new} (renamed from {name})",)) in origins:
                 raise ValueError(f"Both {origins[path].name!r} and {name!r} would be loaded into {dotted(path)}.")
-            origins[path] = _Origin(stored[name], name, convert)
+            origins[path] = _Origin(stored=stored[name], name=name, convert=convert)
     return origins
 
 
