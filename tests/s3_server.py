@@ -1,10 +1,13 @@
 """A SeaweedFS S3 server on loopback, and the settings that keep its clients on this machine."""
 
 import contextlib
+import http.client
+import http.server
 import json
 import random
 import socket
 import subprocess
+import threading
 import time
 
 BUCKET = "runs"
@@ -49,10 +52,13 @@ class S3Server:
         with open(self._folder / "log", "a") as log:
             self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
         client = s3fs.S3FileSystem(
-            key="made-up", secret="made-up-too", endpoint_url=self.variables["AWS_ENDPOINT_URL"],
-            client_kwargs={"region_name": "us-east-1"}, config_kwargs={"retries": {"max_attempts": 0}},
+            key="made-up",
+            secret="made-up-too",
+            endpoint_url=self.variables["AWS_ENDPOINT_URL"],
+            client_kwargs={"region_name": "us-east-1"},
+            config_kwargs={"retries": {"max_attempts": 0}},
             use_listings_cache=False,
-        )  # fmt: skip
+        )
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(Exception):
@@ -66,3 +72,46 @@ class S3Server:
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+
+def error_reply(status, code):
+    return status, {}, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode() if code else b""
+
+
+class Proxy:
+    """Stands between one client and the server. Set `answer(method, path, forward)` to delay or replace replies."""
+
+    def __init__(self, server):
+        self.answer = lambda method, path, forward: forward()
+        proxy, upstream = self, server.variables["AWS_ENDPOINT_URL"].removeprefix("http://")
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+            def relay(self):
+                sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                del self.headers["Expect"]
+
+                def forward():
+                    with contextlib.closing(http.client.HTTPConnection(upstream)) as connection:
+                        connection.request(self.command, self.path, sent, dict(self.headers))
+                        reply = connection.getresponse()
+                        return reply.status, dict(reply.getheaders()), reply.read()
+
+                status, headers, body = proxy.answer(self.command, self.path, forward)
+                self.send_response_only(status)
+                headers.pop("Transfer-Encoding", None)
+                for name, value in ({"Content-Length": len(body)} | headers).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+            do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()

@@ -34,10 +34,19 @@ def worker(port, me, root, width, steps):
     Path(f"started{me}").touch()
     saving = {"resume": True, "callbacks": [Checkpoint(every=Period(steps=2), keep=2)]} if root else {}
     run = nnxfit.fit(
-        model, blobs(100), blobs(16, seed=1), optax.sgd(0.01, 0.9), until=Period(steps=steps), batch_size=16,
-        eval_freq=Period(steps=6), best=nnxfit.Best("loss"), ckpt_dir=root, log_dir=root and f"{root}/logs",
-        progress=False, **saving,
-    )  # fmt: skip
+        model,
+        blobs(100),
+        blobs(16, seed=1),
+        optax.sgd(0.01, 0.9),
+        until=Period(steps=steps),
+        batch_size=16,
+        eval_freq=Period(steps=6),
+        best=nnxfit.Best("loss"),
+        ckpt_dir=root,
+        log_dir=root and f"{root}/logs",
+        progress=False,
+        **saving,
+    )
     digest = hashlib.sha256()
     for array in jax.tree.leaves(nnx.state((run.model, run.optimizer), nnx.Not(nnx.RngKey))):
         digest.update(np.asarray(array.addressable_data(0)).tobytes())
