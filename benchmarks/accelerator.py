@@ -1,62 +1,92 @@
 """Times a ResNet-50 and a GPT-2 on one accelerator, in bfloat16 and on made-up data, and prints a Markdown table."""
 
 import argparse
+import gc
 import importlib.util
-import json
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
+import traceback
 
-from large.jobs import JOBS
+from contenders import Contender, measure
+from harness import in_new_process, print_header, print_row
+from jobs import ACCELERATOR, ACCELERATOR_TINY
 
 SECONDS = 590
-BASELINE = "bare JAX"
-# Each library gets a process of its own, since JAX keeps the device's memory.
 CONTENDERS = {
-    "with_jax": [BASELINE, "fit", "fit, compute_dtype", "nnx.jit loop"],
-    "with_torch": ["PyTorch, eager", "PyTorch, compiled"],
+    "bare JAX": Contender("bare"),
+    "fit": Contender("ours"),
+    "fit, compute_dtype": Contender("ours", options={"compute_dtype": "bfloat16"}, build_options={"dtype": None}),
+    "nnx.jit loop": Contender("nnx_loop"),
+    "PyTorch, eager": Contender("torch_loop"),
+    "PyTorch, compiled": Contender("torch_loop", options={"compiled": True}),
 }
 
 
-def measure(module, names, size, deadline):
-    """The results that the process has printed by the deadline."""
-    command = [sys.executable, "-m", f"large.{module}", size, *names]
-    options = {"cwd": Path(__file__).parent, "env": {"CUDA_VISIBLE_DEVICES": "0"} | dict(os.environ)}
-    try:
-        output = subprocess.run(command, stdout=subprocess.PIPE, timeout=deadline - time.monotonic(), **options).stdout
-    except subprocess.TimeoutExpired as stopped:
-        print(f"Stopped after {SECONDS} s in all.")
-        output = stopped.stdout or b""
-    return [json.loads(line) for line in output.splitlines() if line.startswith(b'{"job"')]
+def device_name(contender):
+    """Imports only the contender's own library, since JAX would take the device's memory from PyTorch."""
+    if contender.uses_torch:
+        import torch
+
+        return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    import jax
+
+    return jax.devices()[0].device_kind
+
+
+def measure_all(contender, jobs):
+    """The results of the jobs that work, and the errors of the others."""
+    results, errors = {}, ""
+    for name, job in jobs.items():
+        try:
+            results[name] = measure(contender, job) | {"device": device_name(contender)}
+        except Exception:
+            errors += traceback.format_exc()
+        gc.collect()
+    return results, errors
+
+
+def results_in_time(names, jobs):
+    """The results by contender and job that are there after `SECONDS`."""
+    deadline = time.monotonic() + SECONDS
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+    results = {name: {} for name in names}
+    for name in names:
+        try:
+            left = deadline - time.monotonic()
+            results[name], errors = in_new_process(measure_all, CONTENDERS[name], jobs, env=env, timeout=left)
+        except subprocess.TimeoutExpired:
+            print(f"Stopped after {SECONDS} s in all.")
+            break
+        except RuntimeError as crash:
+            errors = str(crash)
+        print(errors, end="", file=sys.stderr)
+    return results
 
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--tiny", action="store_true", help="sizes that only show that the benchmark works")
-    flags.add_argument("--skip", nargs="+", default=[], choices=[n for each in CONTENDERS.values() for n in each])
+    flags.add_argument("--skip", nargs="+", default=[], choices=CONTENDERS)
     args = flags.parse_args()
-    deadline, contenders = time.monotonic() + SECONDS, dict(CONTENDERS)
+    jobs = ACCELERATOR_TINY if args.tiny else ACCELERATOR
+    names = [name for name in CONTENDERS if name not in args.skip]
     if importlib.util.find_spec("torch") is None:
         print("The PyTorch contenders are skipped: torch is not installed.")
-        del contenders["with_torch"]
+        names = [name for name in names if not CONTENDERS[name].uses_torch]
 
-    wanted, results = [], {}
-    for module, names in contenders.items():
-        wanted += (names := [name for name in names if name not in args.skip])
-        for result in measure(module, names, "tiny" if args.tiny else "full", deadline) if names else ():
-            results[result["job"], result["name"]] = result
-    print("| model | contender | device | ms a step | against bare JAX | last loss |\n" + "| --- " * 6 + "|")
-    for job in JOBS:
-        for name in wanted:
-            if (result := results.get((job, name))) is None:
-                print(f"| {job} | {name} | no result | | | |")
-                continue
-            seconds, base = result["seconds"], results.get((job, BASELINE))
-            ratio = f"{seconds / base['seconds']:.2f}x" if base else ""
-            print(f"| {job} | {name} | {result['device']} | {1e3 * seconds:.2f} | {ratio} | {result['loss']:.3f} |")
-    sys.exit(len(results) < len(JOBS) * len(wanted))
+    results = results_in_time(names, jobs)
+    print_header("model", "contender", "device", "ms a step", "against bare JAX", "last loss")
+    for job in jobs:
+        base = results.get("bare JAX", {}).get(job)
+        for name in names:
+            if result := results[name].get(job):
+                ratio = f"{result['ms a step'] / base['ms a step']:.2f}x" if base else ""
+                print_row(job, name, result["device"], f"{result['ms a step']:.2f}", ratio, f"{result['loss']:.3f}")
+            else:
+                print_row(job, name, "no result", "", "", "")
+    sys.exit(any(len(each) < len(jobs) for each in results.values()))
 
 
 if __name__ == "__main__":

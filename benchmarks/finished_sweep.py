@@ -1,13 +1,13 @@
 """The time to call a finished sweep again. One run is trained, and the others are copies of it."""
 
 import shutil
-import statistics
 import tempfile
-import time
+from functools import partial
 
 import numpy as np
 import optax
 from flax import nnx
+from harness import spread, timings
 
 import nnxfit
 from nnxfit._sweep.settings import expand
@@ -22,9 +22,11 @@ def build(hparams):
 
 
 def call(root, count):
-    return nnxfit.sweep(
+    table = nnxfit.sweep(
         build, GRID, DATA, seeds=range(count), ckpt_dir=root, log_dir=None, progress=False, num_epochs=1
     )
+    assert len(table.runs) == count
+    return table
 
 
 for count in COUNTS:
@@ -32,9 +34,5 @@ for count in COUNTS:
         run = call(root, 1).runs[0][1].ckpt_dir
         for name in expand(GRID, range(1, count)):
             shutil.copytree(run, run.with_name(f"{name}_20260101-120000"))
-        seconds = []
-        for _ in range(REPEATS):
-            start = time.perf_counter()
-            assert len(call(root, count).runs) == count
-            seconds.append(time.perf_counter() - start)
-    print(f"{count:,} runs: {statistics.median(seconds):.2f} s ({min(seconds):.2f}-{max(seconds):.2f})")
+        seconds = timings(partial(call, root, count), REPEATS)
+    print(f"{count:,} runs: {spread(seconds)} s")

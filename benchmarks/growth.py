@@ -5,11 +5,12 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from measure import in_new_process, peak_megabytes, serve
+from harness import in_new_process, peak_megabytes, print_header, print_row
 
 BASE = {"examples": 20_000, "epochs": 5, "width": 128}
 MAPPED_GIGABYTES, ALLOWED_GIGABYTES = 4, 2
@@ -37,14 +38,10 @@ def measure(examples, epochs, width, mapped=None):
 
 
 def main():
-    import tempfile
-
     script = "import time, flax.nnx; t = time.perf_counter(); import nnxfit; print(time.perf_counter() - t)"
     added = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
-    print(
-        f"import nnxfit adds {added:.2f} s to importing Flax\n"
-        "\n| job | seconds | ratio | peak MB |\n| --- | --- | --- | --- |"
-    )
+    print(f"import nnxfit adds {added:.2f} s to importing Flax")
+    print_header("job", "seconds", "ratio", "peak MB")
     base = None
     for name, factors in {
         "base": {},
@@ -53,13 +50,13 @@ def main():
         "10x parameters": {"width": 10},
         "40x epochs": {"epochs": 40},
     }.items():
-        seconds, megabytes = in_new_process(__file__, *(size * factors.get(key, 1) for key, size in BASE.items()))
+        seconds, megabytes = in_new_process(measure, *(size * factors.get(key, 1) for key, size in BASE.items()))
         base = base or seconds
-        print(f"| {name} | {seconds:.1f} | {seconds / base:.1f} | {megabytes:.0f} |", flush=True)
+        print_row(name, f"{seconds:.1f}", f"{seconds / base:.1f}", f"{megabytes:.0f}")
     with tempfile.TemporaryDirectory() as folder:
         path, examples = f"{folder}/images.npy", MAPPED_GIGABYTES * 2**30 // 784
         np.lib.format.open_memmap(path, "w+", np.uint8, (examples, 784))[:] = 7
-        seconds, megabytes = in_new_process(__file__, examples, 1, 16, path)
+        seconds, megabytes = in_new_process(measure, examples, 1, 16, path)
     print(
         f"\nan epoch of a {MAPPED_GIGABYTES} GiB memory map, with {ALLOWED_GIGABYTES} GiB allowed: "
         f"{seconds:.0f} s, {megabytes:.0f} MB private"
@@ -67,4 +64,4 @@ def main():
 
 
 if __name__ == "__main__":
-    serve(measure) if sys.argv[1:] else main()
+    main()

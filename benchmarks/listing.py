@@ -6,24 +6,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from flax import nnx
+from harness import timings
 
 import nnxfit
 
 RUNS, REPEATS = 2000, 5
-
-
-def median_seconds(work):
-    times = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def command(*arguments):
@@ -57,4 +48,4 @@ with tempfile.TemporaryDirectory() as folder:
         "nnxfit ls, one run": command(sys.executable, "-m", "nnxfit", "ls", one),
         "python alone": command(sys.executable, "-c", ""),
     }.items():
-        print(f"{name}: {median_seconds(work):.2f} s")
+        print(f"{name}: {statistics.median(timings(work, REPEATS)):.2f} s")

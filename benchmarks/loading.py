@@ -2,7 +2,7 @@
 
 import sys
 
-from measure import in_new_process, peak_megabytes, serve
+from harness import in_new_process, peak_megabytes, print_header, print_row
 
 MODELS = (
     "openai-community/gpt2",
@@ -26,12 +26,10 @@ def measure(name):
     before = peak_megabytes()
     model = pretrained(name)
     rise, weights = peak_megabytes() - before, sum(x.nbytes for x in jax.tree.leaves(nnx.state(model))) / 2**20
-    return f"{weights:.0f} | {rise:.0f} | {rise / weights:.2f}"
+    return f"{weights:.0f}", f"{rise:.0f}", f"{rise / weights:.2f}"
 
 
-if __name__ == "__main__" and sys.argv[-1] == "result.json":
-    serve(measure)
-elif __name__ == "__main__":
-    print("| model | weights, MiB | rise of the peak, MiB | ratio |\n" + "| --- " * 4 + "|")
+if __name__ == "__main__":
+    print_header("model", "weights, MiB", "rise of the peak, MiB", "ratio")
     for name in sys.argv[1:] or MODELS:
-        print(f"| {name} | {in_new_process(__file__, name)} |", flush=True)
+        print_row(name, *in_new_process(measure, name))

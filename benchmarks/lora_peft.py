@@ -5,14 +5,12 @@ and the model in the cache, and covers loading, scoring, one epoch, scoring agai
 """
 
 import argparse
-import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from measure import in_new_process, peak_megabytes, serve
+from harness import in_new_process, peak_megabytes, print_header, print_row
 
 MODEL, RANK, ALPHA, RATE, DECAY, BATCH = "distilbert/distilgpt2", 8, 16, 2e-3, 1e-4, 8
 
@@ -77,10 +75,11 @@ def with_peft(train, test):
     return start, before, after
 
 
-def measure(contender, texts):
-    start, before, after = {"nnxfit": ours, "PEFT": with_peft}[contender](*json.loads(Path(texts).read_text()))
-    (seconds, busy), size = clocks() - start, Path("adapter_model.safetensors").stat().st_size
-    return f"{before:.3f} | {after:.3f} | {seconds:.0f} | {busy:.0f} | {peak_megabytes():,.0f} | {size / 1e6:.2f}"
+def measure(contender, train, test):
+    start, before, after = {"nnxfit": ours, "PEFT": with_peft}[contender](train, test)
+    seconds, busy = clocks() - start
+    size = Path("adapter_model.safetensors").stat().st_size / 1e6
+    return f"{before:.3f}", f"{after:.3f}", f"{seconds:.0f}", f"{busy:.0f}", f"{peak_megabytes():,.0f}", f"{size:.2f}"
 
 
 def main():
@@ -98,13 +97,12 @@ def main():
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     entries = Path(args.text).read_text().split("\n%\n")[: args.texts]
     texts = [list(map(int, tokenizer.encode(" ".join(entry.split())).ids))[: args.length] for entry in entries]
-    texts, held_out = [texts[i] for i in np.random.default_rng(0).permutation(len(texts))], len(texts) // 10
-    print("| | test loss before | after | seconds | CPU seconds | peak MiB | adapter MB |\n" + "| --- " * 7 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "texts.json")).write_text(json.dumps([texts[held_out:], texts[:held_out]]))
-        for contender, python in {"nnxfit": sys.executable, "PEFT": args.torch_python}.items():
-            print(f"| {contender} | {in_new_process(__file__, contender, str(path), python=python)} |", flush=True)
+    texts = [texts[i] for i in np.random.default_rng(0).permutation(len(texts))]
+    held_out = len(texts) // 10
+    print_header("", "test loss before", "after", "seconds", "CPU seconds", "peak MiB", "adapter MB")
+    for contender, python in {"nnxfit": sys.executable, "PEFT": args.torch_python}.items():
+        print_row(contender, *in_new_process(measure, contender, texts[held_out:], texts[:held_out], python=python))
 
 
 if __name__ == "__main__":
-    serve(measure) if sys.argv[-1] == "result.json" else main()
+    main()

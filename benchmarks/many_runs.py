@@ -1,14 +1,15 @@
 """Sixteen short runs of the mlp workload (4 rates, 4 seeds, one epoch each): a sweep against the reference loop."""
 
 import itertools
-import statistics
-import sys
 import time
+from dataclasses import replace
+from functools import partial
 
-from measure import in_new_process, serve
-from workloads import WORKLOADS, load
+from harness import in_new_process, interleaved, ratio, spread
+from jobs import WORKLOADS
 
 RATES, SEEDS, REPEATS = [3e-4, 1e-3, 2e-3, 3e-3], range(4), 3
+JOB = replace(WORKLOADS["mlp"], epochs=1)
 
 
 def measure(contender):
@@ -17,36 +18,33 @@ def measure(contender):
 
     import nnxfit
 
-    workload = WORKLOADS["mlp"]._replace(epochs=1)
-    train, test = load(workload)
-    ours.build("mlp")  # the first model that a process builds compiles its initializers
+    train, test = JOB.load()
+    ours.build(JOB)  # the first model that a process builds compiles its initializers
     start = time.perf_counter()
     if contender == "sweep":
         table = nnxfit.sweep(
-            lambda hparams: (ours.build("mlp", hparams["seed"]), optax.adam(hparams["lr"])),
+            lambda hparams: (ours.build(JOB, hparams["seed"]), optax.adam(hparams["lr"])),
             {"lr": RATES},
             train,
             test,
             seeds=SEEDS,
-            num_epochs=workload.epochs,
-            batch_size=workload.batch_size,
+            num_epochs=JOB.epochs,
+            batch_size=JOB.batch_size,
         )
         scores = [run.best.value for _, run in table.runs]
     else:
-        scores = [
-            reference.train(reference.build("mlp", seed), workload, train, test, None, rate, f"{rate}-{seed}")
-            for rate, seed in itertools.product(RATES, SEEDS)
-        ]
+        scores = []
+        for rate, seed in itertools.product(RATES, SEEDS):
+            job = replace(JOB, learning_rate=rate)
+            metrics = reference.train(reference.build(job, seed), job, train, test, tick=None, name=f"{rate}-{seed}")
+            scores.append(metrics["test/accuracy"])
     seconds = time.perf_counter() - start
-    assert len(scores) == 16 and min(scores) > 0.79, scores
+    assert len(scores) == len(RATES) * len(SEEDS) and min(scores) > 0.79, scores
     return seconds
 
 
-if __name__ == "__main__" and sys.argv[1:]:
-    serve(measure)
-elif __name__ == "__main__":
-    times = [[in_new_process(__file__, contender) for contender in ("sweep", "reference")] for _ in range(REPEATS)]
-    sweep, reference = zip(*times, strict=True)
-    for name, seconds in (("sweep", sweep), ("reference loop", reference)):
-        print(f"{name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f}-{max(seconds):.1f})")
-    print(f"ratio: {statistics.median(reference) / statistics.median(sweep):.2f}")
+if __name__ == "__main__":
+    times = interleaved(partial(in_new_process, measure), ["sweep", "reference loop"], REPEATS)
+    for name, seconds in times.items():
+        print(f"{name}: {spread(seconds)} s")
+    print("ratio:", ratio(times["reference loop"], times["sweep"]))

@@ -2,16 +2,13 @@
 
 import argparse
 import gc
-import json
-import resource
-import subprocess
-import sys
 import tempfile
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
+from harness import in_new_process, peak_megabytes, print_header, print_row
 
 import nnxfit
 from nnxfit.models import MLP
@@ -47,15 +44,21 @@ def run(job, width):
     if job == "plain loop":
         plain_loop(model)
         return 0
-    saves, look = (
-        job in ("saving", "resuming"),
-        nnxfit.Callback(lambda run: run.model and seen.append(live_bytes()), every=1),
-    )
+    saves = job in ("saving", "resuming")
+    look = nnxfit.Callback(lambda run: run.model and seen.append(live_bytes()), every=1)
     nnxfit.fit(
-        model, DATA, DATA, optax.adam(1e-4), num_epochs=3 if job == "resuming" else 2, batch_size=16,
-        callbacks=[look] if job == "callback" else [], ckpt_dir="checkpoints" if saves else None, log_dir=None,
-        resume=saves, progress=False,
-    )  # fmt: skip
+        model,
+        DATA,
+        DATA,
+        optax.adam(1e-4),
+        num_epochs=3 if job == "resuming" else 2,
+        batch_size=16,
+        callbacks=[look] if job == "callback" else [],
+        ckpt_dir="checkpoints" if saves else None,
+        log_dir=None,
+        resume=saves,
+        progress=False,
+    )
     return max(seen)
 
 
@@ -63,24 +66,19 @@ def measure(job, width):
     gc.collect()
     gc.disable()
     live = run(job, width)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"peak": peak, "live": live, "left": live_bytes()}))
+    return {"peak": peak_megabytes() * 2**20, "live": live, "left": live_bytes()}
 
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--width", type=int, default=3536, help="3536 gives 100M parameters")
-    flags.add_argument("--job", choices=JOBS, help=argparse.SUPPRESS)
     args = flags.parse_args()
-    if args.job:
-        return measure(args.job, args.width)
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--width", str(args.width), "--job"]
-        found = {job: json.loads(subprocess.check_output([*command, job], cwd=folder)) for job in JOBS}
-    state = (
-        3 * 4 * sum(x.size for x in jax.tree.leaves(nnx.state(nnx.eval_shape(lambda: build(args.width)), nnx.Param)))
-    )
-    print(f"The model and its Adam state: {state / 2**20:,.0f} MiB\n\n| | MiB | ratio |\n| --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:  # "resuming" goes on from the checkpoints of "saving"
+        found = {job: in_new_process(measure, job, args.width, folder=folder) for job in JOBS}
+    params = nnx.state(nnx.eval_shape(lambda: build(args.width)), nnx.Param)
+    state = 3 * 4 * sum(x.size for x in jax.tree.leaves(params))
+    print(f"The model and its Adam state: {state / 2**20:,.0f} MiB")
+    print_header("", "MiB", "ratio")
     rows = {
         "live arrays in a callback that reads `run.model`, against the state": (found["callback"]["live"], state),
         "peak resident memory, no saving, against a plain donated loop's": (
@@ -91,8 +89,7 @@ def main():
         "live arrays after `fit`, with no garbage collection": (max(found[job]["left"] for job in JOBS[1:]), state),
     }
     for name, (size, against) in rows.items():
-        print(f"| {name} | {size / 2**20:,.0f} | {size / against:.2f}x |")
-    return None
+        print_row(name, f"{size / 2**20:,.0f}", f"{size / against:.2f}x")
 
 
 if __name__ == "__main__":

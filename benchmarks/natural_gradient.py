@@ -9,8 +9,8 @@ import math
 import statistics
 import sys
 
-from measure import in_new_process, serve
-from workloads import WORKLOADS, load
+from harness import in_new_process, print_header, print_row
+from jobs import WORKLOADS
 
 TARGET, SEEDS, STEPS_BETWEEN_LOOKS = 0.87, (1, 2, 3), 10
 # Tuning aims higher, because the validation images are a little easier than the test images.
@@ -46,7 +46,7 @@ def attempt(method, rate, steps, seed, tuning=False):
 
     import nnxfit
 
-    (images, labels), test = load(WORKLOADS["mlp"])
+    (images, labels), test = WORKLOADS["mlp"].load()
     scored, target = ((images[50_000:], labels[50_000:]), TUNING_TARGET) if tuning else (test, TARGET)
     looks = nnxfit.Period(steps=steps // 20 if tuning else STEPS_BETWEEN_LOOKS)
     try:
@@ -76,7 +76,7 @@ def attempt(method, rate, steps, seed, tuning=False):
 
 
 def main():
-    print("| method | rate, decay | steps | seconds stepping | seconds compiling |\n| --- | --- | --- | --- | --- |")
+    print_header("method", "rate, decay", "steps", "seconds stepping", "seconds compiling")
     for method, grid in GRIDS.items():
         tried = {
             setting: attempt(method, *setting, seed=0, tuning=True) for setting in itertools.product(*grid.values())
@@ -84,15 +84,12 @@ def main():
         print(method, tried, file=sys.stderr)
         rate, steps = min(tried, key=lambda setting: (tried[setting][0], -tried[setting][3]))
         counts, stepping, compiling, _ = zip(
-            *(in_new_process(__file__, method, rate, steps, seed) for seed in SEEDS), strict=True
+            *(in_new_process(attempt, method, rate, steps, seed) for seed in SEEDS), strict=True
         )
         shown = ", ".join(f"{count:,}" if count < math.inf else "not reached" for count in counts)
-        print(
-            f"| {method} | {rate:g}, {steps} | {shown} | "
-            f"{statistics.median(stepping):.2f} | {statistics.median(compiling):.2f} |",
-            flush=True,
-        )
+        medians = (f"{statistics.median(seconds):.2f}" for seconds in (stepping, compiling))
+        print_row(method, f"{rate:g}, {steps}", shown, *medians)
 
 
 if __name__ == "__main__":
-    serve(attempt) if sys.argv[1:] else main()
+    main()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from harness import print_header, print_row
 
 from nnxfit._compiler import jaxprs, rewrites
 
@@ -49,7 +50,7 @@ def milliseconds(step, x, looped):
     return 1e3 * min(timeit.repeat(run, number=1, repeat=6)) / STEPS
 
 
-print("| ms for a gradient | alone | in a loop | in fit's loop |\n| --- | --- | --- | --- |")
+print_header("ms for a gradient", "alone", "in a loop", "in fit's loop")
 for name, (operation, shape) in OPERATIONS.items():
 
     def step(x, operation=operation):
@@ -62,4 +63,4 @@ for name, (operation, shape) in OPERATIONS.items():
         ),
     )
     times = milliseconds(step, x, False), milliseconds(step, x, True), milliseconds(ours, x, True)
-    print(f"| {name} | " + " | ".join(f"{t:.2f}" for t in times) + " |", flush=True)
+    print_row(name, *(f"{each:.2f}" for each in times))

@@ -1,34 +1,26 @@
 """What saving costs: each process's memory against their number, and the disk and time that frozen weights take."""
 
 import argparse
-import json
-import os
-import resource
 import socket
-import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
+from harness import in_new_process, peak_megabytes, print_header, print_row
+from memory import DATA, build
 
 import nnxfit
-from nnxfit.models import MLP, add_lora
+from nnxfit.models import add_lora
 
-DATA = (np.random.default_rng(0).random((32, 6), np.float32), np.arange(32, dtype=np.int32) % 3)
 QUIET = {"batch_size": 16, "log_dir": None, "progress": False, "best": nnxfit.Best("loss", keep=2)}
 
 
-def build(width):
-    return MLP((6, *[width] * 9, 3), rngs=nnx.Rngs(0))
-
-
 def sharded(width, processes, me, port, saves):
-    """Prints this process's peak resident memory."""
+    """This process's peak resident memory."""
     if processes > 1:
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
@@ -36,21 +28,20 @@ def sharded(width, processes, me, port, saves):
         )
     arguments = {"ckpt_dir": f"checkpoints{processes}", "resume": True} if saves else {"ckpt_dir": None}
     nnxfit.fit(nnxfit.fsdp(build(width)), DATA, DATA, optax.adam(1e-4), num_epochs=1, **QUIET | arguments)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    return int(peak_megabytes())
 
 
 def peaks(width, processes, saves):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(2 // processes), "JAX_PLATFORMS": "cpu"}
-    commands = [
-        [sys.executable, Path(__file__).resolve(), "--worker", json.dumps([width, processes, me, port, saves])]
-        for me in range(processes)
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [subprocess.Popen(each, cwd=folder, env=variables, stdout=subprocess.PIPE) for each in commands]
-        return max(int(job.communicate()[0].split()[-1]) for job in jobs)
+    env = {"JAX_NUM_CPU_DEVICES": str(2 // processes), "JAX_PLATFORMS": "cpu"}
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(processes) as pool:
+        workers = [
+            pool.submit(in_new_process, sharded, width, processes, me, port, saves, env=env, folder=folder)
+            for me in range(processes)
+        ]
+        return max(worker.result() for worker in workers)
 
 
 def periodic_saves(width, wrt):
@@ -75,19 +66,14 @@ def periodic_saves(width, wrt):
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--width", type=int, default=3536, help="3536 gives 100M parameters")
-    flags.add_argument("--worker", help=argparse.SUPPRESS)
     args = flags.parse_args()
-    if args.worker:
-        return sharded(*json.loads(args.worker))
-    print("| Processes | peak MiB of one, not saving | saving |\n| --- | --- | --- |")
+    print_header("Processes", "peak MiB of one, not saving", "saving")
     for processes in (1, 2):
-        without, saving = (peaks(args.width, processes, saves) for saves in (False, True))
-        print(f"| {processes} | {without:,} | {saving:,} |", flush=True)
-    print("\n| Trained | 2 best models and 3 checkpoints, against the model | seconds of a later save |")
-    print("| --- | --- | --- |")
+        print_row(processes, *(f"{peaks(args.width, processes, saves):,}" for saves in (False, True)))
+    print_header("Trained", "2 best models and 3 checkpoints, against the model", "seconds of a later save")
     for name, wrt in {"everything": nnx.Param, "LoRA": nnx.LoRAParam}.items():
-        print("| {} | {:.2f}x | {:.2f} |".format(name, *periodic_saves(args.width, wrt)))
-    return None
+        disk, seconds = periodic_saves(args.width, wrt)
+        print_row(name, f"{disk:.2f}x", f"{seconds:.2f}")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
+from functools import partial
+
+from harness import in_new_process, interleaved, ratio, spread
+from jobs import WORKLOADS
 
 JOBS = ("plain", "watched")
 
@@ -20,24 +19,18 @@ class Lines:
             print(json.dumps(row), file=file)
 
 
-def seconds_of(job):
-    import optax
-    import orbax.checkpoint  # noqa: F401
-    import tensorboardX  # noqa: F401
-    from networks import build
-    from workloads import LEARNING_RATE, WORKLOADS, load
+def measure(name):
+    from contenders import ours
 
-    from nnxfit import Period, Watch, fit
+    from nnxfit import Period, Watch
 
-    workload = WORKLOADS["mlp"]
-    model, (train, test) = build("mlp"), load(workload)
-    extras = {"callbacks": [Watch(every=Period(steps=100))], "loggers": [Lines()]} if job == "watched" else {}
+    job = WORKLOADS["mlp"]
+    model = ours.build(job)
+    train, test = job.load()
+    extras = {"callbacks": [Watch(every=Period(steps=100))], "loggers": [Lines()]} if name == "watched" else {}
     start = time.perf_counter()
-    run = fit(
-        model, train, test, optax.adam(LEARNING_RATE), num_epochs=workload.epochs, batch_size=workload.batch_size,
-        **extras,
-    )  # fmt: skip
-    return time.perf_counter() - start, run.metrics["test/loss"]
+    metrics = ours.train(model, job, train, test, tick=lambda: None, **extras)
+    return time.perf_counter() - start, metrics["test/loss"]
 
 
 def main():
@@ -46,20 +39,15 @@ def main():
     parser.add_argument("--job", choices=JOBS, help="run only this one, in this process")
     options = parser.parse_args()
     if options.job:
-        print(json.dumps(seconds_of(options.job)))
+        print(json.dumps(measure(options.job)))
         return
-    seconds, losses = {job: [] for job in JOBS}, set()
-    for repeat in range(options.repeats):
-        for job in JOBS[:: -1 if repeat % 2 else 1]:
-            with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, Path(__file__).resolve(), "--job", job]
-                spent, loss = json.loads(subprocess.check_output(command, cwd=folder).splitlines()[-1])
-            seconds[job].append(spent)
-            losses.add(loss)
-    for job, each in seconds.items():
-        print(f"{job}: {statistics.median(each):.2f} s ({min(each):.2f}-{max(each):.2f})")
-    ratio = statistics.median(seconds["watched"]) / statistics.median(seconds["plain"])
-    print(f"{ratio:.2f}x, with {'the same' if len(losses) == 1 else 'a different'} final test loss")
+    results = interleaved(partial(in_new_process, measure), JOBS, options.repeats)
+    times = {name: [seconds for seconds, _ in runs] for name, runs in results.items()}
+    losses = {loss for runs in results.values() for _, loss in runs}
+    for name, seconds in times.items():
+        print(f"{name}: {spread(seconds)} s")
+    same = "the same" if len(losses) == 1 else "a different"
+    print(f"{ratio(times['watched'], times['plain'])}, with {same} final test loss")
 
 
 if __name__ == "__main__":

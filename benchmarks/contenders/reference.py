@@ -1,24 +1,14 @@
-"""The loop that NNX users write by hand."""
+"""The loop that NNX users write by hand: `nnx.jit` steps, a progress bar, TensorBoard and the best checkpoint."""
 
 import os
 
-import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from networks import build  # noqa: F401
+from models.in_flax import build  # noqa: F401
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
-from workloads import LEARNING_RATE, shuffled_batches
 
-
-@nnx.jit
-def train_step(model, optimizer, batch):
-    def loss_of(model):
-        return optax.softmax_cross_entropy_with_integer_labels(model(batch[0]), batch[1]).mean()
-
-    loss, grads = nnx.value_and_grad(loss_of)(model)
-    optimizer.update(model, grads)
-    return loss
+from contenders.nnx_loop import optimizer_of, train_step
 
 
 @nnx.jit
@@ -26,13 +16,13 @@ def accuracy(model, batch):
     return (model(batch[0]).argmax(-1) == batch[1]).mean()
 
 
-def train(model, workload, train, test, tick, rate=LEARNING_RATE, name="run"):
-    size = workload.batch_size
-    optimizer = nnx.Optimizer(model, optax.adam(rate), wrt=nnx.Param)
+def train(model, job, data, test, tick, name="run"):
+    size = job.batch_size
+    optimizer = optimizer_of(model, job)
     best, step = 0.0, 0
     with SummaryWriter(f"logs/{name}") as writer, ocp.StandardCheckpointer() as checkpointer:
-        for epoch in range(workload.epochs):
-            for batch in (bar := tqdm(shuffled_batches(train, size, epoch))):
+        for epoch in range(job.epochs):
+            for batch in (bar := tqdm(job.shuffled_batches(data, epoch))):
                 loss = train_step(model, optimizer, batch)
                 bar.set_description(f"loss {loss:.4f}")
                 if (step := step + 1) % 10 == 0:
@@ -46,4 +36,4 @@ def train(model, workload, train, test, tick, rate=LEARNING_RATE, name="run"):
             if score > best:
                 best = score
                 checkpointer.save(os.path.abspath(f"checkpoints/{name}"), nnx.state(model), force=True)
-    return score
+    return {"test/accuracy": score}

@@ -1,79 +1,73 @@
-"""A plain PyTorch loop that keeps the best weights and logs nothing."""
+"""A plain PyTorch loop that logs nothing. If it scores, it keeps the best weights.
+
+On an accelerator it has autocast, channels last, fused Adam, and pinned batches, as a DataLoader gives them.
+"""
 
 import torch
-from torch import nn
-from workloads import (
-    DEEP_BLOCKS,
-    DEEP_WIDTH,
-    LEARNING_RATE,
-    TRANSFORMER_BLOCKS,
-    TRANSFORMER_HEADS,
-    TRANSFORMER_WIDTH,
-    shuffled_batches,
-)
+from jobs import Kind
+from models.in_torch import build  # noqa: F401
 
 
-class Scale(nn.Module):
-    def forward(self, images):
-        return images.permute(0, 3, 1, 2) / 255
+def tensors(batches):
+    for inputs, labels in batches:
+        yield torch.from_numpy(inputs), torch.from_numpy(labels).long()
 
 
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x) / DEEP_BLOCKS
+def on_accelerator(model, objective, compiled):
+    """Moves the model, and returns the objective in bfloat16 for batches on the host."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    model.to(device, memory_format=torch.channels_last)
+
+    def in_bfloat16(inputs, labels):
+        with torch.autocast(device, torch.bfloat16):
+            return objective(inputs, labels)
+
+    loss_of = torch.compile(in_bfloat16) if compiled else in_bfloat16
+    return lambda *batch: loss_of(*(x.to(device, non_blocking=True) for x in batch))
 
 
-class Transformer(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.embed, self.positions = nn.Linear(28, width), nn.Parameter(0.02 * torch.randn(28, width))
-        settings = {"dropout": 0.0, "batch_first": True, "norm_first": True}
-        blocks = (
-            nn.TransformerEncoderLayer(width, TRANSFORMER_HEADS, 2 * width, **settings)
-            for _ in range(TRANSFORMER_BLOCKS)
-        )
-        self.blocks = nn.Sequential(*blocks)
-
-    def forward(self, x):
-        return self.blocks(self.embed(x[:, 0]) + self.positions).mean(1)
+@torch.no_grad()
+def accuracy(model, job, test):
+    batches = tensors(job.shuffled_batches(test, epoch=0))
+    return sum(int((model(inputs).argmax(-1) == labels).sum()) for inputs, labels in batches) / len(test[0])
 
 
-def build(name):
-    torch.manual_seed(0)
-    if name == "linear":
-        body, width = [nn.Flatten()], 784
-    elif name == "mlp":
-        body, width = [nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()], 128
-    elif name == "cnn":
-        convs = [x for a, b in ((1, 32), (32, 64)) for x in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2))]
-        body, width = [*convs, nn.Flatten(), nn.Linear(7 * 7 * 64, 256), nn.ReLU()], 256
-    elif name == "transformer":
-        body, width = [Transformer(TRANSFORMER_WIDTH)], TRANSFORMER_WIDTH
-    else:
-        width = DEEP_WIDTH
-        blocks = [Residual(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)) for _ in range(DEEP_BLOCKS)]
-        body = [nn.Flatten(), nn.Linear(784, width), *blocks]
-    return nn.Sequential(Scale(), *body, nn.Linear(width, 10))
+def train(model, job, data, test, tick, compiled=False):
+    def objective(inputs, labels):
+        logits = model(inputs)
+        if labels.ndim > 1:
+            logits, labels = logits.flatten(0, -2), labels.flatten()
+        return torch.nn.functional.cross_entropy(logits, labels)
 
+    accelerated = job.kind is Kind.ACCELERATOR
+    loss_of = on_accelerator(model, objective, compiled) if accelerated else objective
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.Adam(trained, job.learning_rate, fused=accelerated or None)
+    if job.kind is not Kind.WHOLE:
+        batches = list(tensors(job.batches(data)))
+    if accelerated and torch.cuda.is_available():
+        batches = [[x.pin_memory() for x in batch] for batch in batches]
 
-def tensors(data, batch_size, epoch):
-    for images, labels in shuffled_batches(data, batch_size, epoch):
-        yield torch.from_numpy(images), torch.from_numpy(labels).long()
-
-
-def train(model, workload, train, test, tick):
-    best = 0.0
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
-    for epoch in range(workload.epochs):
-        for images, labels in tensors(train, workload.batch_size, epoch):
+    metrics, best = {}, 0.0
+    tick()
+    for epoch in range(job.epochs):
+        if job.kind is Kind.WHOLE:
+            batches = tensors(job.shuffled_batches(data, epoch))
+        losses = []
+        for inputs, labels in batches:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
+            loss = loss_of(inputs, labels)
+            loss.backward()
             optimizer.step()
-        with torch.no_grad():
-            score = sum(int((model(x).argmax(-1) == y).sum()) for x, y in tensors(test, workload.batch_size, 0)) / len(
-                test[0]
-            )
-        if score > best:
-            best = score
-            torch.save(model.state_dict(), "best.pt")
-    return score
+            if accelerated:
+                losses.append(loss.detach())
+        if accelerated:
+            metrics["train/loss"] = torch.stack(losses).mean().item()  # waits for the device
+        tick()
+        if test is not None:
+            metrics["test/accuracy"] = accuracy(model, job, test)
+            if metrics["test/accuracy"] > best:
+                best = metrics["test/accuracy"]
+                torch.save(model.state_dict(), "best.pt")
+    return metrics

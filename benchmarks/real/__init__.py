@@ -1,1 +1,0 @@
-"""The models and the contenders of real_models.py."""
