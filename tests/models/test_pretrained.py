@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny_gpt2
 from flax import nnx
-from helpers import ROOT, assert_same, python
+from helpers import assert_same, python
 from safetensors.numpy import save_file
 
 from nnxfit import load_ckpt, save_ckpt
@@ -166,8 +166,3 @@ def test_without_a_network_the_cache_serves_and_anything_else_is_explained(tmp_p
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         output = python("-c", script, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1", HF_ENDPOINT=endpoint)
     assert "GPT2" in output and "config.json of some/other: it is not in the cache" in output
-
-
-@pytest.mark.slow
-def test_sharded_models_train_and_merge_as_on_one_device():
-    python(ROOT / "tests" / "models" / "sharded.py", JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")

@@ -1,4 +1,4 @@
-"""Run by test_devices.py, in a process that has four simulated devices."""
+"""Data parallelism and fsdp give what one device gives."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""Run by test_devices.py, in a process that has four simulated devices."""
+"""Meshes of the user's own, with Auto and Explicit axes."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""Run by test_devices.py, in a process that has four simulated devices."""
+"""Metrics, Watch and the report of a divergence on several devices."""
 
 import jax
 import numpy as np
@@ -31,9 +31,17 @@ def test_metrics_mixup_and_watch_equal_one_device():
     def scores(mesh):
         with jax.set_mesh(mesh):
             return bare_fit(
-                Net(), (X, Y), (X, Y), optax.sgd(0.1), None, 1, eval_step, batch_size=8,
-                train_step=gradient_step(objective), callbacks=Watch(every=Period(steps=2)),
-            ).metrics  # fmt: skip
+                Net(),
+                (X, Y),
+                (X, Y),
+                optax.sgd(0.1),
+                None,
+                1,
+                eval_step,
+                batch_size=8,
+                train_step=gradient_step(objective),
+                callbacks=Watch(every=Period(steps=2)),
+            ).metrics
 
     expected = scores(ONE)
     assert "grad_norm" in expected and scores(EXPLICIT) == pytest.approx(expected, rel=1e-4)
