@@ -1,32 +1,53 @@
-"""Each example, run as a user runs it, learns."""
+"""Each example, run with a user's flags, learns."""
 
+import contextlib
+import io
 import re
+import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 from flax import nnx
-from helpers import FASHION_MNIST, ROOT, checkpoints, python
+from helpers import FASHION_MNIST, ROOT, checkpoints, python, weights
+from PIL import Image
+from safetensors.numpy import load_file
 
 import nnxfit
 
 pytestmark = pytest.mark.slow
+release = pytest.mark.release
+EXAMPLES = ROOT / "examples"
 
 
 def example(name, flags="", subset=None):
-    data = ["--data", FASHION_MNIST, "--subset", subset] if subset else []
-    return python(ROOT / "examples" / f"{name}.py", *flags.split(), *data)
+    """Runs it in this process, which has JAX imported. Returns its variables, and what it printed as `output`."""
+    script = str(EXAMPLES / f"{name}.py")
+    data = ["--data", str(FASHION_MNIST), "--subset", str(subset)] if subset else []
+    with (
+        mock.patch.object(sys, "argv", [script, *flags.split(), *data]),
+        mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        names = runpy.run_path(script, run_name="__main__")
+    return SimpleNamespace(**names, output=output.getvalue())
 
 
 def last_run():
     return nnxfit.load_run("logs")
 
 
-def test_the_mlp_recipe_reaches_89_percent_and_a_new_process_gets_the_same():
-    example("mnist", subset=60_000)
+@pytest.mark.parametrize(("images", "accuracy"), [(3200, 0.8), pytest.param(60_000, 0.89, marks=release)])
+def test_the_mlp_recipe_learns_and_another_process_loads_the_same_model(images, accuracy):
+    python(EXAMPLES / "mnist.py", "--data", FASHION_MNIST, "--subset", images)
     run = last_run()
-    assert run.best.value >= 0.89 and checkpoints(run.ckpt_dir) == [run.best.path.name]
+    assert run.best.value >= accuracy and checkpoints(run.ckpt_dir) == [run.best.path.name]
     model = nnxfit.load_ckpt(nnxfit.models.MLP((784, 256, 128, 10), rngs=nnx.Rngs(1)), "./checkpoints")
-    assert nnxfit.evaluate(model, nnxfit.data.read_idx(FASHION_MNIST)[1])["accuracy"] == run.best.value
+    test = nnxfit.data.read_idx(FASHION_MNIST)[1]
+    assert nnxfit.evaluate(model, (test["image"][:images], test["label"][:images]))["accuracy"] == run.best.value
 
 
 def test_conv_recipe():
@@ -34,13 +55,14 @@ def test_conv_recipe():
     assert last_run().best.value > 0.8
 
 
-def test_a_cnn_that_takes_rngs_at_the_call_reaches_90_percent():
-    reloaded = float(re.search(r"reloaded accuracy (\S+)", example("flax_cnn", "--epochs 2", 60_000))[1])
-    assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= 0.9
+@pytest.mark.parametrize(("images", "accuracy"), [(2560, 0.7), pytest.param(60_000, 0.9, marks=release)])
+def test_a_cnn_that_takes_rngs_at_the_call(images, accuracy):
+    reloaded = float(re.search(r"reloaded accuracy (\S+)", example("flax_cnn", "--epochs 2", images).output)[1])
+    assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= accuracy
 
 
 def test_a_transformer_on_padded_text_beats_the_most_common_label():
-    baseline = float(re.search(r"no spaces at all (\S+)", example("text_transformer", "--epochs 1"))[1])
+    baseline = float(re.search(r"no spaces at all (\S+)", example("text_transformer", "--epochs 1").output)[1])
     assert last_run().best.value > max(baseline + 0.05, 0.9)
 
 
@@ -51,7 +73,7 @@ def test_steps():
 
 
 def test_char_lm():
-    assert float(re.search(r"bits per character (\S+)", example("char_lm", "--steps 150"))[1]) < 3.6
+    assert float(re.search(r"bits per character (\S+)", example("char_lm", "--steps 150").output)[1]) < 3.6
 
 
 def test_vae():
@@ -71,7 +93,7 @@ def test_denoise():
 
 
 def test_finetune():
-    assert "Left out of the load: head/bias, head/kernel" in example("finetune", subset=6000)
+    assert "Left out of the load: head/bias, head/kernel" in example("finetune", subset=6000).output
     assert last_run().best.value > 0.75
 
 
@@ -85,14 +107,30 @@ def test_augmented_convnet():
     assert last_run().best.value > 0.55
 
 
-def test_sweep():
-    assert "best checkpoint:" in example("sweep_rates", subset=2560) and Path("sweep.png").exists()
+def test_the_sweep_ranks_rates_by_their_runs_and_names_a_checkpoint_that_has_learnt():
+    script = example("sweep_rates", subset=2560)
+    runs = [nnxfit.load_run(path.parent) for path in Path("checkpoints").rglob("run.json")]
+    scores = {(run.hparams["lr"], run.hparams["seed"]): run.best.value for run in runs}
+    assert len(runs) == len(scores) == 12
+    means = {rate: np.mean([scores[rate, seed] for seed in range(3)]) for rate in script.rates}
+    ranked = sorted(means, key=means.get, reverse=True)
+    printed = re.findall(r"^ *\d +(\S+) +(\S+) +\S+ +3 *$", script.output, re.MULTILINE)
+    np.testing.assert_allclose(np.float64(printed), [(rate, means[rate]) for rate in ranked], atol=1e-4)
+    # The range test has put the best rate inside the swept range.
+    assert min(means) < ranked[0] < max(means)
+
+    path = re.search(r"best checkpoint: (.*)", script.output)[1]
+    model = nnxfit.load_ckpt(nnxfit.models.MLP((784, 128, 10), rngs=nnx.Rngs(9)), path)
+    accuracy = np.mean(np.argmax(model(script.test["image"]), -1) == script.test["label"])
+    assert accuracy == pytest.approx(max(scores[ranked[0], seed] for seed in range(3)), abs=5e-4) and accuracy > 0.7
+    for picture in ("range_test.png", "sweep.png"):
+        assert np.asarray(Image.open(picture).convert("L")).std() > 0
 
 
 def test_shadow_models():
     flags = "--num-experiments 6 --epochs 20 --batch 50 --lr 0.03 --eval-epochs 10 --save-epochs 10 --patience 20"
     example("shadow_models", f"{flags} --expid 2", 1000)
-    assert "6 shadow models on 1,000 examples" in example("shadow_models", flags, 1000)
+    assert "6 shadow models on 1,000 examples" in example("shadow_models", flags, 1000).output
     runs = [nnxfit.load_run(path.parent) for path in Path().glob("checkpoints/*/*/scores.npy")]
     assert len(runs) == 6 and all(run.best.value > 0.45 and run.metrics["train/penalty"] > 0 for run in runs)
 
@@ -108,3 +146,45 @@ def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
         row["name"]: row["status"] for row in rows
     }
     assert len(rows) == 8 and {row["status"] for row in rows} == {"finished", "pruned"}
+
+
+def resnet_accuracies(flags, subset):
+    output = example("finetune_resnet", flags, subset).output
+    return {start: float(value) for start, value in re.findall(r"(\w+): accuracy (\S+)", output)}
+
+
+def test_one_resnet_starts_from_the_published_weights_and_one_from_none_and_both_learn(monkeypatch):
+    """At this size the two reach about the same accuracy, so only their weights tell them apart."""
+    from huggingface_hub import hf_hub_download
+
+    def contents(arrays):
+        """The same for an array in any layout and under any name."""
+        return {np.sort(array, axis=None).tobytes() for array in arrays}
+
+    starts, fit = {}, nnxfit.fit
+
+    def recording_fit(model, *arguments, log_name, **options):
+        starts[log_name] = contents(weights(model).values())
+        return fit(model, *arguments, log_name=log_name, **options)
+
+    monkeypatch.setattr(nnxfit, "fit", recording_fit)
+    accuracy = resnet_accuracies("--size 32 --epochs 4", 200)
+    assert accuracy["pretrained"] > 0.25 and accuracy["scratch"] > 0.25  # chance is 0.1
+    published = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    backbone = contents(array for name, array in published.items() if array.ndim and not name.startswith("fc."))
+    assert len(backbone) == 100  # 20 convolutions, each with the four arrays of its BatchNorm
+    shared = {start: len(backbone & arrays) for start, arrays in starts.items()}
+    assert shared == {"pretrained": 100, "scratch": 0}
+
+
+def test_minilm_beats_the_most_common_subject():
+    output = example("finetune_minilm", "--subset 40 --length 16 --epochs 2").output
+    accuracy, baseline = map(float, re.search(r"accuracy (\S+); always the most common subject (\S+)", output).groups())
+    assert accuracy > baseline + 0.15 and "attention_mask with 0" in output
+
+
+def test_lora_lowers_perplexity_and_its_adapter_merges_in_a_new_process():
+    output = python(EXAMPLES / "lora_gpt2.py", "--texts", 80, "--length", 8)
+    numbers = re.search(r"perplexity (\S+) -> (\S+)\nadapter: (\S+) MB\nmerged logits differ by (\S+)", output)
+    before, after, megabytes, difference = map(float, numbers.groups())
+    assert after < 0.9 * before and megabytes < 2 and difference < 1e-3

@@ -1,7 +1,6 @@
 """Adapters, against the same model with its kernels changed by NumPy."""
 
 import pickle
-import re
 import warnings
 from functools import partial
 
@@ -12,7 +11,7 @@ import optax
 import pytest
 import tiny_gpt2
 from flax import nnx
-from helpers import ROOT, Net, assert_same, bare_fit, blobs, initializer, linear, python, weights
+from helpers import Net, assert_same, bare_fit, blobs, initializer, linear, weights
 
 from nnxfit import load_ckpt, save_ckpt
 from nnxfit.models import add_lora, merge_lora, pretrained
@@ -162,14 +161,6 @@ def test_an_adapter_for_fewer_layers_is_refused():
 def test_a_base_loads_under_its_adapters():
     save_ckpt(base := Net(seed=5), "base.safetensors")
     assert_same(merge_lora(load_ckpt(adapt(Net()), "base.safetensors", only=nnx.Not(nnx.LoRAParam))), base)
-
-
-@pytest.mark.slow
-def test_the_example_lowers_perplexity_and_its_adapter_merges_in_a_new_process():
-    output = python(ROOT / "examples" / "lora_gpt2.py", "--texts", 80, "--length", 8)
-    numbers = re.search(r"perplexity (\S+) -> (\S+)\nadapter: (\S+) MB\nmerged logits differ by (\S+)", output)
-    before, after, megabytes, difference = map(float, numbers.groups())
-    assert after < 0.9 * before and megabytes < 2 and difference < 1e-3
 
 
 @pytest.mark.slow
