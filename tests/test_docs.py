@@ -1,6 +1,9 @@
 """The README's and the docs' code runs as written. Each page starts where the README's script ends."""
 
+import contextlib
+import copy
 import re
+import shutil
 import warnings
 
 import numpy as np
@@ -27,18 +30,47 @@ def words(text):
     return " ".join(text.split())
 
 
+def assert_sound(run):
+    assert run.status in ("finished", "stopped") and run.history
+    assert np.isfinite([value for row in run.history for name, value in row.items() if "loss" in name]).all()
+
+
+@pytest.fixture(scope="module")
+def readme_script(tmp_path_factory):
+    """The variables of the README's script, the folder that it ran in, and a copy of that folder."""
+    names, folder = {}, tmp_path_factory.mktemp("readme") / "project"
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        exec(blocks(README)[0][0], names)
+    return names, folder, shutil.copytree(folder, folder.with_name("copy"))
+
+
+@pytest.fixture
+def names(readme_script, monkeypatch):
+    """The variables and files as the README's script leaves them, whatever an earlier page has done to them."""
+    names, folder, untouched = readme_script
+    shutil.rmtree(folder)
+    monkeypatch.chdir(shutil.copytree(untouched, folder))  # the script's run knows its folders by their whole paths
+    return names | copy.deepcopy({name: names[name] for name in ("model", "optimizer")})
+
+
+@pytest.mark.slow
+def test_the_readmes_script_learns(names):
+    assert np.mean(names["predict"](names["model"], names["x"][1500:] / 16).argmax(-1) == names["y"][1500:]) > 0.88
+    assert_sound(names["run"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, monkeypatch, capsys):
-    names, runs, fit = {}, [], nnxfit.fit
+def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, names, monkeypatch, capsys):
+    runs, fit = [], nnxfit.fit
 
     def recording_fit(*arguments, **options):
         runs.append(fit(*arguments, **options))
         return runs[-1]
 
     monkeypatch.setattr(nnxfit, "fit", recording_fit)
-    exec(blocks(README)[0][0], names)
-    assert np.mean(names["predict"](names["model"], names["x"][1500:] / 16).argmax(-1) == names["y"][1500:]) > 0.88
+    names["fit"] = recording_fit
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for code, shown in blocks(page)[page == README :]:
@@ -47,8 +79,7 @@ def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, mon
             assert words(shown) in words(capsys.readouterr().out)
     assert [str(each.message) for each in caught if str(ROOT / "nnxfit") in each.filename] == []
     for run in runs:
-        assert run.status in ("finished", "stopped") and run.history
-        assert np.isfinite([value for row in run.history for name, value in row.items() if "loss" in name]).all()
+        assert_sound(run)
 
 
 @each_page
