@@ -158,9 +158,13 @@ def python(*arguments, returncode=0, timeout=540, **variables):
 def join_two_processes(port, me):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
-        address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate",
+        address,
+        2,
+        me,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=20,
-    )  # fmt: skip
+    )
 
 
 class Crash(Exception):

@@ -139,9 +139,12 @@ def test_cross_entropy_and_its_gradient_equal_pytorch(smoothing, weights):
     for targets in (labels, scipy.special.softmax(logits[::-1], axis=-1)):
         given, soft = torch.tensor(logits, requires_grad=True), targets.ndim == 3
         expected = torch.nn.functional.cross_entropy(
-            given.reshape(-1, 5), torch.tensor(targets).flatten(0, 1), weights and torch.tensor(weights),
-            ignore_index=-100 if soft else 255, label_smoothing=smoothing,
-        )  # fmt: skip
+            given.reshape(-1, 5),
+            torch.tensor(targets).flatten(0, 1),
+            weights and torch.tensor(weights),
+            ignore_index=-100 if soft else 255,
+            label_smoothing=smoothing,
+        )
         expected.backward()
         loss, gradient = jax.jit(jax.value_and_grad(ours))(logits, targets)
         assert loss == pytest.approx(expected.item(), rel=1e-5)
@@ -152,9 +155,11 @@ def test_cross_entropy_of_a_language_model_is_shifted_and_has_accuracy():
     ids, weights = np.random.default_rng(0).integers(9, size=(10, 8)), np.arange(1.0, 10)
     labels = np.where(np.arange(8) < np.arange(10)[:, None] % 4, -100, ids)
     found = evaluate(
-        Causal(), {"input_ids": ids, "labels": labels}, batch_size=5,
+        Causal(),
+        {"input_ids": ids, "labels": labels},
+        batch_size=5,
         loss_fn=metrics.cross_entropy(smoothing=0.1, class_weights=weights),
-    )  # fmt: skip
+    )
     true = labels[:, 1:][kept := labels[:, 1:] >= 0]
     logs = scipy.special.log_softmax(np.stack([Causal().in_numpy(row) for row in ids])[:, :-1][kept], axis=1)
     loss = -((0.9 * np.eye(9)[true] + 0.1 / 9) * weights * logs).sum() / weights[true].sum()
@@ -198,9 +203,15 @@ def test_mixup_blends_inputs_and_labels_alike_and_trains():
         return {"auroc": metrics.auroc(model(batch[0]), batch[1])}
 
     run = bare_fit(
-        Net(), blobs(), blobs(seed=1), optax.adam(0.1), num_epochs=8, train_step=gradient_step(objective),
-        eval_step=eval_step, best=Best("auroc"),
-    )  # fmt: skip
+        Net(),
+        blobs(),
+        blobs(seed=1),
+        optax.adam(0.1),
+        num_epochs=8,
+        train_step=gradient_step(objective),
+        eval_step=eval_step,
+        best=Best("auroc"),
+    )
     assert run.best.mode == "max" and run.best.value > 0.85
 
 
