@@ -1,29 +1,52 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n 2
 
-.PHONY: quickstart test test-slow test-latest lint bench
+# uv installs in seconds what takes pip minutes. It does not read pip's settings, so pip steps in where uv fails.
+PIP_INSTALL = $(BIN)/python -m pip install --quiet
+install = $(PIP_INSTALL) uv && $(BIN)/python -m uv pip install --quiet --python $(BIN)/python $(1) || $(PIP_INSTALL) $(1)
+
+# uv leaves Python to write bytecode on the first import. Without it, each process of the tests compiles JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test test-slow test-release test-lower-bounds test-latest lint bench
+
+# What XLA has compiled for one of these targets serves the next.
+test test-slow test-release test-lower-bounds: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
 
 quickstart: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow and not release"
 
 # The longer tests, the examples and the code in the docs. They download some models from the Hugging Face Hub, and
 # need Debian's fortunes and dataset-fashion-mnist (or FASHION_MNIST set to a folder of its IDX files). The tests of
-# buckets are skipped unless SeaweedFS's `weed` is on the PATH.
+# buckets are skipped unless SeaweedFS's `weed` is on the PATH, and the comparisons unless PyTorch is installed.
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(PYTEST) -m "slow and not release"
+	$(PYTEST) -m "not release" tests/devices
+
+# Full matrices, runs to convergence and large models. It needs what test-slow needs, and is not a part of CI.
+test-release: $(VENV)/.test
+	$(PYTEST) -m release
+	$(PYTEST) -m release tests/devices
+
+# For an environment that holds the oldest releases of the dependencies, as .ci/run makes one.
+test-lower-bounds: $(VENV)/.test
+	$(PYTEST) --lower-bounds
+	$(PYTEST) --lower-bounds tests/devices
 
 # The tests on the latest release of every dependency, past the cap on JAX, in an environment of their own.
 # It is not a part of CI. When it passes, the cap in pyproject.toml and in nnxfit/_compiler/jaxprs.py can be raised.
+test-latest: override VENV := $(VENV)-latest
 test-latest:
-	$(PYTHON) -m venv --clear $(VENV)-latest
-	$(VENV)-latest/bin/python -m pip install --quiet --editable ".[test]"
-	$(VENV)-latest/bin/python -m pip install --quiet --upgrade --no-warn-conflicts jax jaxlib flax optax orbax-checkpoint
-	$(VENV)-latest/bin/python -m pip list | grep -E '^(jax|flax|optax|orbax.checkpoint) '
-	NNXFIT_TRUST_JAX=1 $(VENV)-latest/bin/python -m pytest -n 2 -m "not slow"
+	$(PYTHON) -m venv --clear $(VENV)
+	$(call install,--editable ".[test]")
+	$(PIP_INSTALL) --upgrade --no-warn-conflicts jax jaxlib flax optax orbax-checkpoint
+	$(BIN)/python -m pip list | grep -E '^(jax|flax|optax|orbax.checkpoint) '
+	NNXFIT_TRUST_JAX=1 $(PYTEST) -m "not slow and not release"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -41,5 +64,10 @@ $(BIN)/python:
 
 # A stamp for each extra that is installed.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(call install,--editable ".[$*]")
+	@touch $@
+
+# This extra holds PyTorch. pip's settings may name a CPU build of it, where uv would fetch 3 GB of CUDA.
+$(VENV)/.bench: pyproject.toml | $(BIN)/python
+	$(PIP_INSTALL) --editable ".[bench]"
 	@touch $@

@@ -26,9 +26,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once(tmp_path_factory):
-    """All of pytest's workers share the cache, and so do their child processes."""
+    """pytest's workers and their child processes share the cache. The Makefile names one that outlasts the session."""
     own = tmp_path_factory.getbasetemp()
-    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(shared / "compiled"))
     for option, value in {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0}.items():
         jax.config.update(option, value)
         os.environ[option.upper()] = str(value)
