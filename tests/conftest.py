@@ -16,6 +16,28 @@ os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--lower-bounds",
+        action="store_true",
+        help="run only the tests marked lower_bounds, and the first quick test of each file that has none of those",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--lower-bounds"):
+        return
+    in_ci = [item for item in items if not item.get_closest_marker("release")]
+    chosen = {item for item in in_ci if item.get_closest_marker("lower_bounds")}
+    covered = {item.path for item in chosen}
+    for item in in_ci:
+        if item.path not in covered and not item.get_closest_marker("slow"):
+            chosen.add(item)
+            covered.add(item.path)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
