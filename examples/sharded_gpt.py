@@ -67,9 +67,16 @@ def train(devices, shape, progress):
     with jax.set_mesh(jax.make_mesh(shape, ("batch", "model"), devices=devices)):
         model = GPT(nnx.Rngs(0))
         return fit(
-            model, train_ds, test_ds, optax.sgd(0.1, momentum=0.9), num_epochs=2, batch_size=16,
-            ckpt_dir=None, log_dir=None, progress=progress,
-        )  # fmt: skip
+            model,
+            train_ds,
+            test_ds,
+            optax.sgd(0.1, momentum=0.9),
+            num_epochs=2,
+            batch_size=16,
+            ckpt_dir=None,
+            log_dir=None,
+            progress=progress,
+        )
 
 
 text = np.frombuffer("\n".join(pydoc_data.topics.topics.values()).encode(), np.uint8).astype(np.int32)

@@ -12,14 +12,12 @@ if TYPE_CHECKING:
     from nnxfit._range_test import find_lr
     from nnxfit._report.listing import list_runs
     from nnxfit._report.parameters import parameter_table
+    from nnxfit._run.actions import Evaluate
     from nnxfit._run.best import Best
-    from nnxfit._run.checkpoint import Checkpoint
-    from nnxfit._run.early_stop import EarlyStop
-    from nnxfit._run.evaluate import Evaluate
+    from nnxfit._run.callbacks import Callback, EarlyStop
+    from nnxfit._run.checkpointer import Checkpoint
     from nnxfit._run.fit import fit
-    from nnxfit._run.load_run import load_run
-    from nnxfit._run.run import Run
-    from nnxfit._run.user import Callback
+    from nnxfit._run.run import Run, load_run
     from nnxfit._run.watch import Watch
     from nnxfit._steps.clock import Clock
     from nnxfit._steps.defaults import eval_step, loss_fn
@@ -69,17 +67,17 @@ __all__ = [
 # Each name is imported when it is first used, so that the `nnxfit` command and `list_runs` start without JAX.
 _MODULE_OF = {
     "Best": "_run.best",
-    "Checkpoint": "_run.checkpoint",
-    "EarlyStop": "_run.early_stop",
-    "Evaluate": "_run.evaluate",
-    "Callback": "_run.user",
+    "Checkpoint": "_run.checkpointer",
+    "EarlyStop": "_run.callbacks",
+    "Evaluate": "_run.actions",
+    "Callback": "_run.callbacks",
     "Watch": "_run.watch",
     "load_ckpt": "_store.model",
     "save_ckpt": "_store.model",
     "fsdp": "_engine.fsdp",
     "export": "_export",
     "fit": "_run.fit",
-    "load_run": "_run.load_run",
+    "load_run": "_run.run",
     "evaluate": "_inference",
     "predict": "_inference",
     "Period": "_base.period",

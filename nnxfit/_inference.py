@@ -10,10 +10,9 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
-from nnxfit._engine.fast_runner import FastRunner, why_not_fast
 from nnxfit._engine.inference import Moment, Scorer, outputs
 from nnxfit._engine.layout import BatchAxis, Layout
-from nnxfit._engine.runner import Runner
+from nnxfit._engine.runner import FastRunner, Runner, why_not_fast
 from nnxfit._job.job import Planner, Scored
 from nnxfit._steps.fields import CallReader
 from nnxfit._types import Data, Metric, PyTree

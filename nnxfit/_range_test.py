@@ -16,9 +16,9 @@ from nnxfit._base.graph import without_sown
 from nnxfit._base.period import Period
 from nnxfit._engine.layout import BatchAxis
 from nnxfit._report.figures import figure
+from nnxfit._run.callbacks import Callback
 from nnxfit._run.fit import fit
 from nnxfit._run.run import Run
-from nnxfit._run.user import Callback
 from nnxfit._types import Data, PyTree
 
 if TYPE_CHECKING:
@@ -121,10 +121,23 @@ def find_lr(
     optimizer = nnx.Optimizer(copy, make_tx(optax.exponential_decay(low, steps - 1, high / low)), wrt=wrt)
     with suppress(FloatingPointError):
         fit(
-            copy, train_ds, None, optimizer, loss_fn, eval_freq=each_step, batch_size=batch_size, train_step=train_step,
-            until=Period(steps=steps), callbacks=[Callback(note, every=each_step)], seed=seed,
-            mesh=mesh, batch_axis=batch_axis, ckpt_dir=None, log_dir=None, progress=False,
-        )  # fmt: skip
+            copy,
+            train_ds,
+            None,
+            optimizer,
+            loss_fn,
+            eval_freq=each_step,
+            batch_size=batch_size,
+            train_step=train_step,
+            until=Period(steps=steps),
+            callbacks=[Callback(note, every=each_step)],
+            seed=seed,
+            mesh=mesh,
+            batch_axis=batch_axis,
+            ckpt_dir=None,
+            log_dir=None,
+            progress=False,
+        )
     # The first few values are averages of too few batches to count.
     skipped = _MIN_STEPS // 2
     if len(losses) <= skipped + 1 or (lowest := skipped + int(np.argmin(losses[skipped:]))) == skipped:

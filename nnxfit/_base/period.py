@@ -1,12 +1,14 @@
 """Lengths of training, as data that the loop can plan around."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from nnxfit._base import checks
+from nnxfit._types import Json
 
 
 class Progress(NamedTuple):
@@ -16,6 +18,18 @@ class Progress(NamedTuple):
     epochs: int = 0
     samples: int = 0
     seconds: float = 0.0
+
+    def stored(self) -> dict[str, float]:
+        """As records and resume points hold it."""
+        return {"steps": self.steps, "epochs": self.epochs, "samples": self.samples, "seconds": self.seconds}
+
+    @staticmethod
+    def from_stored(stored: Mapping[str, Json]) -> "Progress":
+        if not stored:  # in the record of a run that has not ended
+            return Progress()
+        return Progress(
+            steps=stored["steps"], epochs=stored["epochs"], samples=stored["samples"], seconds=stored["seconds"]
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -49,7 +63,12 @@ class Period:
         object.__setattr__(self, unit, check(unit, getattr(self, unit)))
 
     def __repr__(self) -> str:
-        return "Period({}={})".format(*parts(self))
+        return stored_name(self)
+
+
+def stored_name(period: Period) -> str:
+    """How records, resume points and sweeps name a period. They compare this text, so it must never change."""
+    return "Period({}={})".format(*parts(period))
 
 
 def as_period(name: str, value: "Period | int") -> Period:

@@ -7,7 +7,8 @@ from typing import Protocol
 
 import jax
 
-_A_WEEK_IN_MS = 7 * 24 * 3600 * 1000  # a process that dies ends the others through JAX's heartbeat, long before
+_MS_BETWEEN_LOOKS = 500  # Python runs signal handlers only between two waits
+_SIGACTION_BYTES = 512  # more than any system's struct sigaction, which starts with the handler's address
 
 
 class _Client(Protocol):
@@ -35,15 +36,21 @@ def exchange(channel: str, turn: int, message: str) -> list[str]:
     assert client is not None
     client.key_value_set(f"nnxfit/{channel}/{turn}/{me}", message)
     messages = [
-        message if i == me else client.blocking_key_value_get(f"nnxfit/{channel}/{turn}/{i}", _A_WEEK_IN_MS)
-        for i in range(jax.process_count())
+        message if i == me else _wait_for(client, f"nnxfit/{channel}/{turn}/{i}") for i in range(jax.process_count())
     ]
     if turn:  # all have come to this turn, so all have read the one before
         client.key_value_delete(f"nnxfit/{channel}/{turn - 1}/{me}")
     return messages
 
 
-_SIGACTION_BYTES = 512  # more than any system's struct sigaction, which starts with the handler's address
+def _wait_for(client: _Client, key: str) -> str:
+    """Waits without a limit. A process that dies ends the others through JAX's heartbeat."""
+    while True:
+        try:
+            return client.blocking_key_value_get(key, _MS_BETWEEN_LOOKS)
+        except jax.errors.JaxRuntimeError as error:
+            if not str(error).startswith("DEADLINE_EXCEEDED"):
+                raise
 
 
 class NativeHandler:

@@ -22,3 +22,9 @@ def mark_complete(folder: Path) -> None:
     """orbax's readers need the first file in a bucket, and warn without the second. Its own would hold a path."""
     (folder / "commit_success.txt").touch()
     (folder / "_CHECKPOINT_METADATA").write_text("{}")
+
+
+def is_marked_by_us(folder: Path) -> bool:
+    """Whether `mark_complete` has finished this folder, and not orbax."""
+    file = folder / "_CHECKPOINT_METADATA"
+    return file.is_file() and file.stat().st_size == len("{}")

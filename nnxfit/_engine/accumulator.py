@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -84,12 +85,14 @@ class Accumulator:
             [(readings[name].inputs, readings[name].counts) for name in self._counters],
         )
 
+    @cached_property
     def zeros(self) -> Totals:
         dtype = jax.dtypes.canonicalize_dtype(np.float64)
         size = sum(math.prod(shape) for _, shapes in self._sums.values() for shape in shapes)
-        tallies = [to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()]
+        with jax.ensure_compile_time_eval():
+            tallies = [to_host(counter.apply(counter.graph.arrays, "reset")) for counter in self._counters.values()]
         high, low, latest = (np.zeros(n, dtype) for n in (size, size, len(self._latest)))
-        return Totals(high, low, latest, np.zeros((), np.int32), tallies)
+        return Totals(high=high, low=low, latest=latest, failed_at=np.zeros((), np.int32), tallies=tallies)
 
     def add(self, totals: Totals, entry: Entry, step: jax.Array) -> Totals:
         # Knuth's two-sum: `lost` is exactly what rounding took from `high`.
@@ -99,7 +102,7 @@ class Accumulator:
         failed_at = jnp.where((totals.failed_at > 0) | entry.finite, totals.failed_at, step + 1)
         counting = zip(self._counters.values(), totals.tallies, entry.tally_inputs, strict=True)
         tallies = [counter.update(arrays, *inputs) for counter, arrays, inputs in counting]
-        return Totals(high, totals.low + lost, entry.latest, failed_at, tallies)
+        return Totals(high=high, low=totals.low + lost, latest=entry.latest, failed_at=failed_at, tallies=tallies)
 
     def read(self, totals: Totals) -> dict[str, Metric]:
         """Every metric, from totals on the host."""
@@ -118,8 +121,7 @@ class Accumulator:
 
     def names(self) -> list[str]:
         """What `read` may give. Sums of 1 stand in, since a user's `finish` may divide by them."""
-        zeros = self.zeros()
-        return list(self._finish(zeros._replace(high=zeros.high + 1)))
+        return list(self._finish(self.zeros._replace(high=self.zeros.high + 1)))
 
     def read_recent(self, totals: Totals, since: Totals | None) -> dict[str, float]:
         """The plain means between two totals on the host, and the latest values."""

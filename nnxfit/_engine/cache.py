@@ -1,15 +1,18 @@
 """Compiled programs, shared by all the runs of a process."""
 
+import atexit
 import math
+import sys
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 
 import jax
 
 from nnxfit._base import cluster
+from nnxfit._base.threads import in_background
 
 _KEPT_PROGRAMS = 32
 
@@ -25,13 +28,18 @@ def compiled(key: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Future[j
         known = _programs.pop(key, None)
         if known is None or (known.done() and known.exception()):
             _keep_cpu_collectives_off_the_disk()
-            compiler = ThreadPoolExecutor(1, thread_name_prefix="nnxfit-compile")
-            known = compiler.submit(lower().compile)
-            compiler.shutdown(wait=False)
+            known = in_background(lower().compile, "compile")
         _programs[key] = known
         if len(_programs) > _KEPT_PROGRAMS:
             _programs.popitem(last=False)
         return known
+
+
+@atexit.register
+def _finish_compiling() -> None:
+    """XLA may crash if Python shuts down while it compiles. After Ctrl-C, ending at once matters more."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        wait(list(_programs.values()))
 
 
 def _keep_cpu_collectives_off_the_disk() -> None:

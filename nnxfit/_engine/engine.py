@@ -10,7 +10,7 @@ from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, replaced
 from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.guard import Weights
-from nnxfit._engine.observer import Work
+from nnxfit._engine.program import Work
 from nnxfit._engine.runner import Runner
 from nnxfit._engine.state import TrainState
 from nnxfit._steps.complete import named_optimizers
@@ -22,7 +22,7 @@ from nnxfit.optim._average import has_average, swap_in_average
 _CALLS_IN_FLIGHT = 2
 
 
-class _Call(NamedTuple):
+class _InFlight(NamedTuple):
     work: Work
     cursor: Cursor
     samples: int
@@ -54,10 +54,12 @@ class Engine:
     """
 
     def __init__(self, state: TrainState, runner: Runner, seed: int, totals: Totals | None) -> None:
-        self.state, self.runner, self.seed = state, runner, seed
+        self.state = state
+        self.runner = runner
+        self.seed = seed
         self.totals = totals and runner.layout.replicate(totals)
         self.failure: Failure | None = None
-        self._in_flight: deque[_Call] = deque()
+        self._in_flight: deque[_InFlight] = deque()
         self._averages = any(map(has_average, named_optimizers(state.optimizer).values()))
         self._scored_graph = (state.graph, eval_graph(state.model).without_arrays())
         self._weights = (state.graph, Weights.of(state.graph))
@@ -72,8 +74,8 @@ class Engine:
 
     def get_ready(self, spec: BatchSpec) -> None:
         """Waits for the compiler, and copies what a call would overwrite and the user may hold."""
-        changing = self.runner.changing(spec)
-        if self._has_stepped and self.runner.closes_over([self.state.arrays[i] for i in changing]):
+        changing = self.runner.compile(spec)
+        if self._has_stepped and self.runner.closes_over(self.state.arrays[i] for i in changing):
             warnings.warn(
                 "The step closes over the model that is being trained. It sees those weights as constants, as they "
                 "were when each shape of batch was traced. Use the step's own `model` argument or, for the initial "
@@ -88,7 +90,9 @@ class Engine:
         state, before, self._has_stepped = self.state, self.totals, True
         changes, self.totals = self.runner.run(state.arrays, before, *work)
         kept = None if self.runner.guards else list(state.arrays)
-        self._in_flight.append(_Call(work, cursor, samples, kept, before, self.totals))
+        self._in_flight.append(
+            _InFlight(work=work, cursor=cursor, samples=samples, state=kept, totals_before=before, totals=self.totals)
+        )
         state.update(changes)
 
     def keep_pace(self) -> tuple[int, Totals] | None:
@@ -134,11 +138,11 @@ class Engine:
     def _are_ruined(self, before: Arrays | None, after: Arrays | None) -> bool:
         return before is not None and after is not None and self._weights[1].are_ruined(before, after)
 
-    def _has_failed(self, call: _Call, after: Arrays | None) -> bool:
+    def _has_failed(self, call: _InFlight, after: Arrays | None) -> bool:
         """A weight that is ruined may not show in the loss for long, as with the embedding of a rare token."""
         return bool(_failed_at(call.totals)) or self._are_ruined(call.state, after)
 
-    def _first_failure(self, calls: list[_Call]) -> Failure:
+    def _first_failure(self, calls: list[_InFlight]) -> Failure:
         afterwards = [*(call.state for call in calls[1:]), self.state.arrays]
         call = next(call for call, after in zip(calls, afterwards, strict=True) if self._has_failed(call, after))
         (spec, block, steps), failed_at = call.work, _failed_at(call.totals)
@@ -152,7 +156,9 @@ class Engine:
                 state = after
             self.state.update(dict(enumerate(state)))
         cursor, samples = call.cursor._replace(batches=call.cursor.batches + at), call.samples + (at + 1) * spec.size
-        return Failure(Work(spec, block, steps.only(at)), cursor, samples, call.state is not None)
+        return Failure(
+            work=Work(spec, block, steps.only(at)), cursor=cursor, samples=samples, is_exact=call.state is not None
+        )
 
 
 def _failed_at(totals: Totals) -> int:

@@ -36,9 +36,15 @@ class _View(NamedTuple):
 
 
 def call(
-    mesh: Mesh, batch_axes: tuple[str, ...], graph: Graph, fn: Callable[..., PyTree], arrays: Arrays,
-    specs: Sequence[PartitionSpec], batch: PyTree, *rest: PyTree,
-) -> tuple[Changes, PyTree]:  # fmt: skip
+    mesh: Mesh,
+    batch_axes: tuple[str, ...],
+    graph: Graph,
+    fn: Callable[..., PyTree],
+    arrays: Arrays,
+    specs: Sequence[PartitionSpec],
+    batch: PyTree,
+    *rest: PyTree,
+) -> tuple[Changes, PyTree]:
     """The changes and the result of `fn(objects, batch, *rest)`. All arrays come and go on the mesh's Auto twin."""
     size, parts = count_examples(batch) if lengths(batch) else 0, math.prod(mesh.shape[axis] for axis in batch_axes)
     twin = devices.with_auto_axes(mesh)

@@ -14,10 +14,9 @@ from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._compiler import jaxprs, rewrites
 from nnxfit._engine import cache
 from nnxfit._engine.accumulator import Totals, fetch
-from nnxfit._engine.fast_runner import why_not_fast
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.program import StepRange
-from nnxfit._engine.runner import Runner
+from nnxfit._engine.runner import Runner, why_not_fast
 from nnxfit._steps.call import Call
 from nnxfit._types import Leaf, Metric, PyTree
 from nnxfit.data._blocks import Destination
@@ -26,6 +25,8 @@ from nnxfit.data._source import Cursor, Source
 
 # Training draws its keys from the step, which stays below this.
 _FIRST_DRAW = 2**31
+
+_Forward = Callable[[Arrays, Arrays], tuple[Arrays, PyTree]]
 
 
 class Moment(NamedTuple):
@@ -48,8 +49,7 @@ class Scorer:
     def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
         """Starts compiling, checks the labels, and gives the metrics' names if they can be known yet."""
         self._runner.bind(graph, state)
-        self._runner.prepare(self.source)
-        return self._runner.metric_names()
+        return self._runner.prepare(self.source)
 
     def prepare_short_batch(self) -> None:
         if self._max_batches is None:
@@ -73,7 +73,15 @@ class Scorer:
                     break
             count = block.count if self._max_batches is None else min(block.count, self._max_batches - done)
             arrays, draws = runner.put(block), _FIRST_DRAW + np.arange(done, done + count)
-            steps = StepRange.of(len(arrays[0]), 0, moment.epoch, moment.seed, moment.step, draws, moment.progress)
+            steps = StepRange.of(
+                capacity=len(arrays[0]),
+                start=0,
+                epoch=moment.epoch,
+                seed=moment.seed,
+                steps=moment.step,
+                draws=draws,
+                progress=moment.progress,
+            )
             changes, totals = runner.run(state, recent[-1] if recent else None, block.spec, arrays, steps)
             state, done = replaced(state, changes), done + count
             recent.append(totals)
@@ -85,9 +93,6 @@ class Scorer:
                 "or a function that returns a new iterator."
             )
         return runner.accumulator.read(fetch(recent[-1]))
-
-
-_Forward = Callable[[Arrays, Arrays], tuple[Arrays, PyTree]]
 
 
 def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Layout) -> Iterator[PyTree]:

@@ -44,7 +44,8 @@ class Layout:
         pinned = {device for array in arrays if getattr(array, "committed", False) for device in array.devices()}
         self._home_device = pinned.pop() if len(pinned) == 1 else None
         mesh = mesh or ambient or own
-        if mesh is None and (jax.device_count() > 1 or batch_axis):
+        self._default_device = None if batch_axis else _default_device()
+        if mesh is None and not self._default_device and (jax.device_count() > 1 or batch_axis):
             mesh = devices.all_devices_mesh()
         self._as_given, self.mesh = mesh, mesh and devices.with_auto_axes(mesh)
         self.batch_axes = batch_axes(mesh, batch_axis, arrays) if mesh else ()
@@ -257,7 +258,7 @@ class Layout:
 
     def _split(self, *axes: str | tuple[str, ...] | None) -> Sharding:
         if self.mesh is None:
-            return jax.sharding.make_single_device_sharding(jax.devices()[0])
+            return jax.sharding.make_single_device_sharding(self._default_device or jax.devices()[0])
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
 
@@ -268,6 +269,12 @@ def _stacker(kind: jax.ShapeDtypeStruct) -> Callable[[Arrays], jax.Array]:
         return jnp.pad(block, [(0, full - size) for full, size in zip(kind.shape, block.shape, strict=True)])
 
     return jax.jit(nnxfit_stack, out_shardings=kind.sharding)
+
+
+def _default_device() -> jax.Device | None:
+    """The device that the user has chosen with `jax.default_device`. Several processes train together in any case."""
+    chosen = jax.config.jax_default_device if jax.process_count() == 1 else None
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen
 
 
 def _declared(variable: nnx.Variable) -> PartitionSpec:

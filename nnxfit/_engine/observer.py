@@ -13,7 +13,7 @@ from flax import nnx
 
 from nnxfit._base.graph import Arrays, Graph, KeyPath, by_path
 from nnxfit._compat.classes import around_calls
-from nnxfit._engine.program import StepRange, clock_at
+from nnxfit._engine.program import StepRange, Work, clock_at
 from nnxfit._engine.runner import Runner
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import named_optimizers
@@ -22,14 +22,6 @@ from nnxfit._types import Node, PyTree
 from nnxfit.data._fields import BatchSpec, count_examples
 
 FINITE, INFINITE, NAN = range(3)
-
-
-class Work(NamedTuple):
-    """Steps to run, over slots of a block."""
-
-    spec: BatchSpec
-    block: Arrays
-    steps: StepRange
 
 
 class Health(NamedTuple):
@@ -50,7 +42,7 @@ class ModuleCall(NamedTuple):
     outputs: Health
 
 
-class Outcome(NamedTuple):
+class Finiteness(NamedTuple):
     loss_is_finite: PyTree
     is_finite: dict[int, PyTree]  # for each array that the step changes
 
@@ -93,11 +85,11 @@ class Observer:
             if not gives_outcome:  # the update is then left out of the program
                 return steps.bounds
             on_device = {i: jax.device_put(x, jax.memory.Space.Device) for i, x in changes.items()}
-            return Outcome(finite, {i: jnp.isfinite(x).all() for i, x in on_device.items()})
+            return Finiteness(finite, {i: jnp.isfinite(x).all() for i, x in on_device.items()})
 
         self._jitted = jax.jit(nnxfit_observe, static_argnums=(0, 1), out_shardings=layout.everywhere)
 
-    def __call__(self, state: Arrays, work: Work) -> Outcome:
+    def __call__(self, state: Arrays, work: Work) -> Finiteness:
         """Runs the first of the steps, and waits for it."""
         shardings, steps = tuple(array.sharding for array in state), self._layout.replicate(work.steps)
         with self._layout.active(), jax.debug_nans(False):

@@ -1,6 +1,7 @@
 """One step for one shape of batch: traced once, and compiled to run over a range of a block."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -16,9 +17,24 @@ from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
 from nnxfit._types import Leaf, PyTree
+from nnxfit.data._fields import BatchSpec
 
-# (state, a batch's fields, clock, totals.failed_at) -> (the arrays that changed, by position; the step's readings)
-FlatStep = Callable[[Arrays, Arrays, Clock, jax.Array], tuple[dict[int, Leaf], Entry]]
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Findings:
+    """What tracing a step shows. It holds no arrays, so a traced function can return it.
+
+    Attributes:
+        guards: whether each step checks its new weights, because the earlier state is not kept.
+    """
+
+    accumulator: Accumulator | None = None
+    guards: bool | None = None
+
+
+# (state, a batch's fields, clock, totals.failed_at) -> (the arrays that changed, the step's readings, the findings)
+FlatStep = Callable[[Arrays, Arrays, Clock, jax.Array], tuple[dict[int, Leaf], Entry, Findings]]
 
 
 class StepRange(NamedTuple):
@@ -31,7 +47,9 @@ class StepRange(NamedTuple):
     slots: Leaf  # for each slot: step, the number that its key is drawn from, and the bits of its progress
 
     @staticmethod
-    def of(capacity: int, start: int, epoch: int, seed: int, steps: Leaf, draws: Leaf, progress: Leaf) -> "StepRange":
+    def of(
+        *, capacity: int, start: int, epoch: int, seed: int, steps: Leaf, draws: Leaf, progress: Leaf
+    ) -> "StepRange":
         slots = np.zeros((capacity, 3), np.uint32)
         used = slots[start : start + len(draws)]
         used[:, 0], used[:, 1], used[:, 2] = steps, draws, np.asarray(progress, np.float32).view(np.uint32)
@@ -50,6 +68,14 @@ class StepRange(NamedTuple):
         return self._replace(bounds=np.array([start, start + 1, *self.bounds[2:]], np.uint32))
 
 
+class Work(NamedTuple):
+    """Steps to run, over slots of a block."""
+
+    spec: BatchSpec
+    block: Arrays
+    steps: StepRange
+
+
 def clock_at(bounds: jax.Array, slot: jax.Array) -> Clock:
     key = jax.random.fold_in(jax.random.key(bounds[3]), slot[1])
     progress = jax.lax.bitcast_convert_type(slot[2], jnp.float32)
@@ -64,7 +90,8 @@ class Trace:
             return step(state, fields, clock_at(bounds, slot), failed_at)
 
         counters = [jax.ShapeDtypeStruct((n,), np.uint32) for n in (4, 3)] + [jax.ShapeDtypeStruct((), np.int32)]
-        closed, (self.changes, self.entry) = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
+        closed, outputs = jax.make_jaxpr(one, return_shape=True)(state, fields, *counters)
+        self.changes, self.entry, self.findings = outputs
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
             closed = jaxprs.rewrite(closed, partial(rewrites.faster_form, one_device=layout.mesh is None))
@@ -79,17 +106,8 @@ class Program:
     slot, and is called for each slot of a larger block.
     """
 
-    def __init__(
-        self,
-        trace: Trace,
-        accumulator: Accumulator,
-        state: Arrays,
-        block: Arrays,
-        layout: Layout,
-        *,
-        looped: bool,
-        donate: bool,
-    ) -> None:
+    def __init__(self, trace: Trace, state: Arrays, block: Arrays, layout: Layout, *, looped: bool) -> None:
+        accumulator, donate = trace.findings.accumulator, trace.findings.guards
         self.changing = sorted(trace.changes)
         self.has_run, self._looped, self._layout = False, looped, layout
         self._fixed = [i for i in range(len(state)) if i not in trace.changes]
@@ -99,9 +117,9 @@ class Program:
         def everywhere(tree: PyTree) -> PyTree:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.everywhere), tree)
 
-        totals = everywhere(accumulator.zeros())
+        totals = everywhere(accumulator.zeros)
         add = jax.make_jaxpr(accumulator.add)(totals, trace.entry, jax.ShapeDtypeStruct((), np.int32))
-        steps = everywhere(StepRange.of(block[0].shape[0], 0, 0, 0, 0, [], 0))
+        steps = everywhere(StepRange(bounds=np.zeros(4, np.uint32), slots=np.zeros((block[0].shape[0], 3), np.uint32)))
         changing, fixed = self._separate(state)
         inputs = (changing, totals, fixed, constants, block, steps)
         call = _over_block(trace.lifted.program, add, self.changing + self._fixed, looped)

@@ -1,17 +1,34 @@
 """The one copy of a run's arrays."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nnxfit._base import devices
-from nnxfit._base.graph import Arrays, Graph, is_key, replaced, require_concrete, set_eval_mode_for_now, without_sown
+from nnxfit._base.graph import (
+    Arrays,
+    Graph,
+    is_key,
+    name_of,
+    replaced,
+    require_concrete,
+    set_eval_mode_for_now,
+    without_sown,
+)
 from nnxfit._engine.layout import Layout
 from nnxfit._types import Optimizers
+from nnxfit.data._reader import wraps_around
 
 _BYTES_COPIED_AT_ONCE = 2**26
+# The Pythons on which the tests show that a count of references tells who holds an array. 3.14 borrows references.
+COUNTS_ARE_TESTED = (
+    sys.implementation.name == "cpython" and sys.version_info < (3, 14) and "t" not in getattr(sys, "abiflags", "")
+)
 
 
 class TrainState:
@@ -92,6 +109,8 @@ class TrainState:
 
     def _is_held(self, position: int) -> bool:
         """A loader can take an array from the model at any time. Copying after each of its batches would be slow."""
+        if not COUNTS_ARE_TESTED:
+            return True
         unheld = [object()]
         return sys.getrefcount(self.arrays[position]) > sys.getrefcount(unheld[0]) + (position in self._variables)
 
@@ -100,6 +119,7 @@ class TrainState:
         self._set_mode(objects[0])
         graph = Graph(objects)
         require_concrete(graph)
+        _warn_of_wrapping(graph)
         return graph.without_arrays(), devices.place(graph.arrays, self._layout.shardings(graph, trains=True))
 
     def _find_variables(self, as_given: Graph) -> dict[int, nnx.Variable]:
@@ -107,3 +127,15 @@ class TrainState:
         found = as_given.variables()
         held = {i: found[path] for i, path in enumerate(self.graph.paths) if path in found}
         return {i: variable for i, variable in held.items() if not is_key(variable.get_raw_value())}
+
+
+def _warn_of_wrapping(graph: Graph) -> None:
+    for path, array in zip(graph.paths, graph.arrays, strict=True):
+        if isinstance(array, np.ndarray | np.generic) and (
+            value := wraps_around(np.asarray(array), jnp.result_type(array))
+        ):
+            warnings.warn(
+                f"{name_of(path[1:])} holds the integer {value}, which does not fit in 32 bits and wraps around on the "
+                "device. Keep it outside the model, or turn on jax_enable_x64.",
+                stacklevel=1,
+            )

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from nnxfit._base import files, text
 from nnxfit._base.files import Row
-from nnxfit._report.listing import Runs, as_table, list_runs, size
-from nnxfit._report.summary import COLUMNS, HPARAM, summarise
+from nnxfit._report.listing import COLUMNS, HPARAM, RunList, as_table, list_runs, size, summarise
 from nnxfit._store import runs
+from nnxfit._store.reader import find_run, read_run
 from nnxfit._store.runs import KINDS
 
 _ROOTS = ("checkpoints", "logs")
@@ -93,10 +93,8 @@ def _sorted(rows: list[Row], key: str, reverse: bool) -> list[Row]:
 
 
 def _show(given: argparse.Namespace) -> str:
-    folder = runs.find_run(_path(given.run))
-    record = runs.Record.read(folder)
-    row, history = summarise(folder, folder.name, record), runs.find_history(folder, record)
-    ckpt_dir, log_dir = (runs.follow(link, folder) for link in (record.ckpt_dir, record.log_dir))
+    run = read_run(find_run(_path(given.run)))
+    row, history, ckpt_dir, log_dir = summarise(run, run.folder.name), run.history(), run.ckpt_dir, run.log_dir
     facts = [(key, row[key]) for key in ("name", "status", "started")]
     facts.append(
         ("done", f"{text.counted(row['steps'], 'step')} (epoch {row['epoch']}) in {text.duration(row['seconds'])}")
@@ -108,7 +106,7 @@ def _show(given: argparse.Namespace) -> str:
         facts.append(("checkpoints", f"{text.short_path(ckpt_dir)}: {kept}"))
     facts += [("logs", text.short_path(log_dir))] if log_dir else []
     facts.append(("size", size(row["bytes"])))
-    for number, launch in enumerate(record.launches):
+    for number, launch in enumerate(run.record.launches):
         facts += [("resumed", f"at step {launch['step']:,}")] if number else []
         facts.append(("command", shlex.join(launch["command"])))
         facts += (
@@ -129,10 +127,10 @@ def _plot(given: argparse.Namespace) -> str:
     os.environ["MPLBACKEND"] = "agg"
     rows: dict[str, Row] = {}
     for path in map(_path, given.runs):
-        for row in (files.is_dir(path) and list_runs(path).rows) or list_runs(runs.find_run(path)).rows:
+        for row in (files.is_dir(path) and list_runs(path).rows) or list_runs(find_run(path)).rows:
             name = row["name"] if rows.get(row["name"], row)["path"] == row["path"] else row["path"]
             rows[name] = row | {"name": name}
-    Runs(list(rows.values())).plot(given.output, metrics=given.metric)
+    RunList(list(rows.values())).plot(given.output, metrics=given.metric)
     return f"Wrote {text.printable(given.output)}"
 
 

@@ -9,14 +9,14 @@ from tqdm import tqdm
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import duration, number, printable, short_path
-from nnxfit._report.loggers import Status
+from nnxfit._report.loggers import Reporter, Status
 
 _SECONDS_BETWEEN_LINES_IN_A_LOG = 30
 _METRICS_IN_THE_BAR = 3
 _ENDINGS = {"stopped": "Stopped early", "running": "Failed"}
 
 
-class Console:
+class Console(Reporter):
     """A logger. A terminal or a notebook gets a bar. A log file gets whole lines only.
 
     Args:

@@ -1,21 +1,41 @@
 """Many runs as a table and a picture. Nothing here imports JAX."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnxfit._base import files, text
 from nnxfit._base.files import DamagedError, PathLike, Row
 from nnxfit._report.figures import draw_runs
-from nnxfit._report.summary import COLUMNS, HPARAM, size_of, summarise
+from nnxfit._report.hparams import flat
 from nnxfit._store import runs
+from nnxfit._store.reader import StoredRun, read_run, size_of
 from nnxfit._store.runs import KINDS
 from nnxfit._types import Json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+HPARAM = "hparams."
+COLUMNS = (
+    "name",
+    "status",
+    "metric",
+    "mode",
+    "best",
+    "best_step",
+    "steps",
+    "epoch",
+    "seconds",
+    "bytes",
+    "started",
+    "commit",
+    "path",
+)
 
 _LEVELS = 3  # a project's folder, its root of checkpoints, and a sweep's
 _MAX_CELL = 24
@@ -24,7 +44,7 @@ _MAX_HPARAMS_SHOWN = 8
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
-def list_runs(root: PathLike = "checkpoints") -> "Runs":
+def list_runs(root: PathLike = "checkpoints") -> "RunList":
     """Reads the runs in a folder, those of sweeps included, without loading JAX or any checkpoint.
 
     Args:
@@ -46,9 +66,9 @@ def list_runs(root: PathLike = "checkpoints") -> "Runs":
     problems = []
     for folder, name in [(top, top.name)] if files.is_file(top / runs.RECORD) else _candidates(top, "", _LEVELS):
         try:
-            record = runs.Record.read(folder)
-            if (key := (record.created, folder.name)) not in found:
-                found[key] = summarise(folder, name, record)
+            run = read_run(folder, leaves_the_disk=False)
+            if (key := (run.record.created, folder.name)) not in found:
+                found[key] = summarise(run, name)
         except _UNREADABLE as error:
             if runs.log_name_of(folder.name):  # other tools write a run.json too
                 problems.append(str(error) if str(folder) in str(error) else f"{folder}: {error!r}")
@@ -58,10 +78,10 @@ def list_runs(root: PathLike = "checkpoints") -> "Runs":
         warnings.warn(
             f"Could not read {text.counted(len(problems), 'run')}. {text.some(problems, 3, ' ')}", stacklevel=2
         )
-    return Runs([found[key] for key in sorted(found)])
+    return RunList([found[key] for key in sorted(found)])
 
 
-class Runs:
+class RunList:
     """What `list_runs` returns. It prints as a table, with the hparams in which the runs differ.
 
     Attributes:
@@ -97,10 +117,32 @@ class Runs:
             folder = files.as_path("path", row["path"])
             settings = [f"{name}={cells[row['path']]}" for name, cells in varying.items() if row["path"] in cells]
             try:
-                histories["  ".join([row["name"], *settings])] = runs.find_history(folder, runs.Record.read(folder))
+                histories["  ".join([row["name"], *settings])] = read_run(folder).history()
             except DamagedError as error:
                 warnings.warn(text.printable(f"{error} The plot leaves that run out."), stacklevel=2)
         return draw_runs(histories, metrics, path)
+
+
+def summarise(run: StoredRun, name: str) -> Row:
+    """A run's row."""
+    record, best = run.record, run.record.best or {}
+    row = {
+        "name": name,
+        "status": record.status,
+        "metric": best.get("metric"),
+        "mode": best.get("mode"),
+        "best": best.get("value"),
+        "best_step": best.get("step"),
+        "steps": record.done.get("steps", 0),
+        "epoch": record.epoch,
+        "seconds": record.done.get("seconds", 0.0),
+        "bytes": run.size(),
+        "started": datetime.fromtimestamp(record.created // 10**9).isoformat(" "),
+        "commit": record.launches[-1].get("commit") if record.launches else None,
+        "path": str(run.folder),
+    }
+    hparams = flat(run.hparams() or {})
+    return row | {HPARAM + key: json.dumps(v) if isinstance(v, list | dict) else v for key, v in hparams.items()}
 
 
 def as_table(rows: list[Row], also: Iterable[str] = ()) -> str:
@@ -113,13 +155,16 @@ def as_table(rows: list[Row], also: Iterable[str] = ()) -> str:
     columns = [_cells(rows, key) for key in shown]
     lines = [
         [
-            row["name"], row["status"],
+            row["name"],
+            row["status"],
             *[row["metric"] or "", _shown(text.number, row["best"])][2 - len(scores) :],
-            _shown("{:,}".format, row["steps"]), _shown(text.duration, row["seconds"]), size(row["bytes"]),
+            _shown("{:,}".format, row["steps"]),
+            _shown(text.duration, row["seconds"]),
+            size(row["bytes"]),
             *(cells.get(row["path"], "") for cells in columns),
         ]
         for row in rows
-    ]  # fmt: skip
+    ]
     header = ["name", "status", *scores, "steps", "time", "size", *(key.removeprefix(HPARAM) for key in shown)]
     hidden = [key.removeprefix(HPARAM) for key in varying if key not in shown]
     return text.table(header, lines) + (f"\nThe runs also differ in {text.some(hidden)}." if hidden else "")

@@ -1,13 +1,16 @@
 """The protocol through which loggers are told about a run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from nnxfit._base import cluster
 from nnxfit._base.files import Row
 from nnxfit._base.period import Progress
 from nnxfit._store.runs import BestModel
+
+if TYPE_CHECKING:
+    from nnxfit._report.series import Media
 
 
 @dataclass(frozen=True)
@@ -32,36 +35,68 @@ class Status:
     at_once: bool = False
 
 
-class Logger(Protocol):
-    """A user's logger. It may also have `on_start(info)` and `on_end(status)`; see `_report/user.py`."""
+class Reporter:
+    """One of our own loggers, which only process 0 has. It overrides the methods that it needs."""
 
-    def log(self, row: Row) -> None: ...
+    def start(self, status: Status) -> None:
+        """Called before the first step."""
+
+    def update(self, status: Status) -> None:
+        """Called before each row and each `log_recent`."""
+
+    def log(self, row: Row) -> None:
+        """Gets a finished row. A run that resumes with no steps left may log its last step again, to add to it."""
+
+    def log_step(self, row: Row, media: Mapping[str, "Media"]) -> None:
+        """Gets a row with its step's images, histograms and text. The row may have only the step and the epoch."""
+
+    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
+        """Gets the training metrics since the last such call, a few times a second."""
+
+    def finish(self, status: Status) -> None:
+        """Called on every way out."""
 
 
-class Loggers:
-    """Calls our own loggers, which only process 0 has. If one fails, every process hears of it.
+class Reporters:
+    """Tells a run's reporters. If one fails while the run is going, every process hears of it."""
 
-    Each has those that it needs of these methods:
+    def __init__(self, reporters: Sequence[Reporter]) -> None:
+        self._reporters = reporters
 
-    - `start(status)`, before the first step.
-    - `update(status)`, before each row and each `log_recent`.
-    - `log(row)`, when a row of the history is finished. A run that resumes with no steps left may log its last step
-      again. That row adds to the earlier one.
-    - `log_step(row, media)`, with a row and the images, histograms and text of its step. Where there is only
-      media, the row has no more than the step and the epoch.
-    - `log_recent(step, means)`, a few times a second, with the training metrics since the last such call.
-    - `finish(status)`, on every way out.
-    """
+    def start(self, status: Status) -> None:
+        self._tell(lambda reporter: reporter.start(status))
 
-    def __init__(self, loggers: Sequence[object]) -> None:
-        self._loggers = loggers
+    def log(self, status: Status, values: Row, media: Mapping[str, "Media"]) -> None:
+        row = {"step": status.done.steps, "epoch": status.epoch, **values}
 
-    def send(self, **calls: tuple[object, ...] | None) -> None:
-        """Calls each named method with its arguments, in order. None leaves a method out."""
-        cluster.together(lambda: self.send_alone(**calls))
+        def tell(reporter: Reporter) -> None:
+            reporter.update(status)
+            if values:
+                reporter.log(dict(row))
+            if values or media:
+                reporter.log_step(dict(row), media)
 
-    def send_alone(self, **calls: tuple[object, ...] | None) -> None:
-        for logger in self._loggers:
-            for name, arguments in calls.items():
-                if arguments is not None and hasattr(logger, name):
-                    getattr(logger, name)(*arguments)
+        self._tell(tell)
+
+    def log_recent(self, status: Status, step: int, means: Mapping[str, float]) -> None:
+        def tell(reporter: Reporter) -> None:
+            reporter.update(status)
+            reporter.log_recent(step, means)
+
+        self._tell(tell)
+
+    def finish(self, status: Status) -> None:
+        """The other processes may be gone."""
+        for i, reporter in enumerate(self._reporters):
+            try:
+                reporter.finish(status)
+            except KeyboardInterrupt:
+                Reporters(self._reporters[i + 1 :]).finish(replace(status, at_once=True))
+                raise
+
+    def _tell(self, tell: Callable[[Reporter], None]) -> None:
+        def tell_all() -> None:
+            for reporter in self._reporters:
+                tell(reporter)
+
+        cluster.together(tell_all)

@@ -10,15 +10,15 @@ import numpy as np
 from nnxfit._base import files
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
-from nnxfit._compat.log_files import import_tensorboardx, open_event_file
+from nnxfit._compat.trackers import import_tensorboardx, open_event_file
 from nnxfit._report.hparams import flat
-from nnxfit._report.loggers import Status
+from nnxfit._report.loggers import Reporter, Status
 from nnxfit._report.series import Histogram, Point, Series
 from nnxfit._store.runs import HISTORY, HPARAMS
 from nnxfit._types import Json
 
 
-class JsonFiles:
+class JsonFiles(Reporter):
     """A logger that writes `metrics.jsonl` and `hparams.json`.
 
     Args:

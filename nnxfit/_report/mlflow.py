@@ -16,7 +16,7 @@ from PIL import Image
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike
 from nnxfit._base.text import printable
-from nnxfit._compat.log_files import drop_mlflow_exit_hook, mlflow_default_experiment
+from nnxfit._compat.trackers import drop_mlflow_exit_hook, mlflow_default_experiment
 from nnxfit._report.hparams import flat
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Names, Point

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxfit._base.files import Row
 from nnxfit._base.text import primed, printable, unique
-from nnxfit._report.loggers import Status
+from nnxfit._report.loggers import Reporter, Status
 
 _SECONDS_BETWEEN_LIVE_POINTS = 1.0
 _MAX_CURVES_OF_A_VECTOR = 100
@@ -77,7 +77,7 @@ class Names:
         return f"{name}_{copy}" if is_long else self._accepted(f"{name}_{copy}", self._taken)
 
 
-class Series:
+class Series(Reporter):
     """A logger that turns rows, recent means and the status into points, for its subclass to write."""
 
     def __init__(self) -> None:

@@ -1,22 +1,34 @@
-"""The user's own loggers, which get each row once."""
+"""The loggers that the user passes to `fit`, which get each row once."""
 
 import copy
+import hashlib
 import inspect
 import json
 import time
+import uuid
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 from nnxfit._base import buckets, checks, files
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
-from nnxfit._report.loggers import Logger, Status
-from nnxfit._report.mlflow import MLflow
-from nnxfit._report.tracker import RunInfo
-from nnxfit._report.wandb import WandB
+from nnxfit._report.loggers import Reporter, Status
+from nnxfit._report.mlflow import MLflow, MLflowRun
+from nnxfit._report.tracker import RunInfo, Tracker
+from nnxfit._report.wandb import WandB, WandBRun
+from nnxfit._store.store import RunStore
+
+
+class Logger(Protocol):
+    """A user's logger. It may also have `on_start(info)` and `on_end(status)`."""
+
+    def log(self, row: Row) -> None: ...
+
 
 AnyLogger = Logger | MLflow | WandB
 
@@ -46,14 +58,40 @@ def checked_loggers(values: Iterable[AnyLogger] | AnyLogger | None) -> list[AnyL
     return loggers
 
 
-class UserLogger:
+def reporters_for(loggers: Sequence[AnyLogger], store: RunStore, history: Sequence[Row]) -> Iterator[Reporter]:
+    """`history` has the rows up to the point that the run resumes from."""
+    folder, record = store.ckpt_dir or store.log_dir, store.record
+    unique = f"{record.log_name} {record.created}".encode() if folder else uuid.uuid4().bytes
+    info = RunInfo(
+        id=hashlib.sha256(unique).hexdigest()[:16],
+        name=folder.name if folder else record.log_name,
+        hparams=record.hparams or {},
+        launch=record.launches[-1] if record.launches else {},
+    )
+    seen: Counter[str] = Counter()
+    for logger in loggers:
+        seen[kind := type(logger).__name__] += 1
+        if isinstance(logger, MLflow):
+            yield Tracker("MLflow", MLflowRun(logger, info), history)
+        elif isinstance(logger, WandB):
+            yield Tracker("W&B", WandBRun(logger, info), history)
+        else:  # on a resume, a logger is identified by its class and its position
+            mark = store.ckpt_dir and store.ckpt_dir / f".logger-{zlib.crc32(kind.encode()):08x}-{seen[kind]}.json"
+            yield UserLogger(logger, info, history, mark, store.require_lock)
+
+
+class UserLogger(Reporter):
     """Calls a user's logger in the run's own thread, and notes in `file` how far it has come.
 
     Args:
         history: the rows up to the point that the run resumes from. The logger gets those that it has missed.
+        guard: may raise, just before `file` is written.
     """
 
-    def __init__(self, logger: Logger, info: RunInfo, history: Sequence[Row], file: Path | None) -> None:
+    def __init__(
+        self, logger: Logger, info: RunInfo, history: Sequence[Row], file: Path | None, guard: Callable[[], None]
+    ) -> None:
+        self._guard = guard
         self._logger, self._info, self._history, self._file = logger, info, history, file
         self._started: float | None = None
         self._seconds, self._warned = 0.0, set[str]()
@@ -112,6 +150,7 @@ class UserLogger:
                 {"step": self._step, "names": list(self._names), "missed": list(self._missed)}
             ).encode()
             with suppress(Exception):  # the next checkpoint reports a full disk or a server that is down
+                self._guard()
                 if files.in_bucket(file):
                     buckets.write(file, content)
                 else:
@@ -124,7 +163,7 @@ class UserLogger:
             warnings.warn(printable(f"The logger {type(self._logger).__name__} {message}"), stacklevel=1)
 
 
-class Replay:
+class Replay(Reporter):
     """A logger that warns where the steps after a resume point come out otherwise than they did the first time."""
 
     def __init__(self, earlier: Sequence[Row], step: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from nnxfit._base import checks
-from nnxfit._compat.log_files import drop_wandb_exit_hook, last_offline_step, wandb_session
+from nnxfit._compat.trackers import drop_wandb_exit_hook, last_offline_step, wandb_session
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Media, Names, Point
 from nnxfit._report.tracker import RunInfo, import_extra

@@ -1,6 +1,5 @@
-"""Which metric ranks the models, and whether lower or higher is better."""
+"""Which metric ranks the models or stops the run, and whether lower or higher is better."""
 
-import math
 import re
 
 from nnxfit._base import checks
@@ -29,7 +28,9 @@ class Criterion:
     """
 
     def __init__(self, metric: str | None, mode: str | None, sets: list[str], usual: tuple[str, ...]) -> None:
-        self._asked, self._sets, self._usual = metric, sets, usual
+        self._asked = metric
+        self._sets = sets
+        self._usual = usual
         self.mode = mode
         self.name: str | None = None
 
@@ -86,10 +87,6 @@ class Criterion:
         if self.name is None:
             return None if self.has_metric else "the final model"
         return f"the model with the {'highest' if self.mode == 'max' else 'lowest'} {self.name}"
-
-    def merit(self, value: float) -> float:
-        """The value as a rank: higher is better, and NaN is worst."""
-        return -math.inf if math.isnan(value) else value if self.mode == "max" else -value
 
 
 def _mode_of(name: str) -> str | None:

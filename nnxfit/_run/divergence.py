@@ -1,22 +1,23 @@
-"""Saying why a step was not finite."""
+"""Noticing that a run has diverged, and saying why."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from nnxfit._base import cluster
 from nnxfit._base.devices import to_host
-from nnxfit._base.graph import KeyPath, by_path, name_of
+from nnxfit._base.graph import Graph, KeyPath, by_path, name_of
 from nnxfit._base.text import some
 from nnxfit._engine.engine import Engine, Failure
 from nnxfit._engine.guard import Weights
 from nnxfit._engine.observer import FINITE, NAN, ModuleCall, Observer
-from nnxfit._run.checkpointer import Diverged
 from nnxfit._steps.complete import named_optimizers
 from nnxfit._steps.skipping import limits_and_states
+from nnxfit._store.shards import Shards
 from nnxfit._types import PyTree
 from nnxfit.data._fields import Batch
 from nnxfit.data._source import Source
@@ -26,8 +27,18 @@ _MOST_LISTED = 8
 _LOWER_THE_RATE = "Lower the learning rate, clip gradients (optax.clip_by_global_norm), or raise the optimizer's eps."
 
 
+class Diverged(FloatingPointError):
+    def __init__(
+        self, how: str, advice: str = "Lower the learning rate, clip gradients, or look for NaN in the data."
+    ) -> None:
+        super().__init__(f"{how}{advice}" if how.endswith("\n") else f"{how} {advice}")
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return FloatingPointError, self.args
+
+
 @dataclass
-class _Seen:
+class _Rerun:
     """What the step shows when it is run again. Parameters go by their paths in the model."""
 
     loss_is_finite: bool = False
@@ -35,6 +46,20 @@ class _Seen:
     gradients: dict[KeyPath, bool] = field(default_factory=dict)  # whether each is finite
     ruined: list[KeyPath] = field(default_factory=list)
     error: str = ""  # why it could not be run
+
+
+def refuse_nan(graph: Graph, arrays: Sequence[Shards | None], step: int) -> None:
+    """Raises if a parameter holds NaN, so that no checkpoint gets it. The reported loss may not show this.
+
+    Each process looks at its own shards, so all must call this.
+    """
+    changed = {i: shards for i in graph.select(nnx.Param) if (shards := arrays[i]) and shards.frozen is None}
+    ruined = (i for i, shards in changed.items() if any(np.isnan(chunk).any() for chunk in shards.chunks.values()))
+    for i in cluster.gather(next(ruined, None)):
+        if i is not None:
+            error = Diverged(f"A parameter ({name_of(graph.paths[i])}) holds NaN after step {step}.")
+            cluster.mark_as_known(error)
+            raise error
 
 
 def explain(failure: Failure, engine: Engine, source: Source) -> Diverged:
@@ -69,8 +94,8 @@ def explain(failure: Failure, engine: Engine, source: Source) -> Diverged:
     return error
 
 
-def _run_again(failure: Failure, engine: Engine, params: Iterable[KeyPath]) -> _Seen:
-    graph, state, seen = engine.state.graph, engine.runner.typed(engine.state.arrays), _Seen()
+def _run_again(failure: Failure, engine: Engine, params: Iterable[KeyPath]) -> _Rerun:
+    graph, state, seen = engine.state.graph, engine.runner.typed(engine.state.arrays), _Rerun()
 
     def on_gradient(path: KeyPath, gradient: np.ndarray) -> None:
         seen.gradients[path] = seen.gradients.get(path, True) and bool(np.isfinite(gradient).all())
@@ -83,12 +108,14 @@ def _run_again(failure: Failure, engine: Engine, params: Iterable[KeyPath]) -> _
             continue
         loss_is_finite, *are_finite = to_host([outcome.loss_is_finite, *outcome.is_finite.values()])
         ruined = {graph.paths[i] for i, is_finite in zip(outcome.is_finite, are_finite, strict=True) if not is_finite}
-        return _Seen(bool(loss_is_finite), seen.calls, seen.gradients, [p for p in params if ("0", *p) in ruined])
+        return replace(
+            seen, loss_is_finite=bool(loss_is_finite), ruined=[p for p in params if ("0", *p) in ruined], error=""
+        )
     return seen
 
 
 def _cause(
-    seen: _Seen, batch: PyTree, size: int, largest: dict[KeyPath, float], *, is_exact: bool
+    seen: _Rerun, batch: PyTree, size: int, largest: dict[KeyPath, float], *, is_exact: bool
 ) -> tuple[str, list[int], str]:
     """The cause, the rows at fault if some are, and advice."""
     if already := [path for path, value in largest.items() if np.isnan(value)]:

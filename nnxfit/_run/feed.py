@@ -18,14 +18,18 @@ class Feed:
     """
 
     def __init__(self, source: Source, cursor: Cursor, engine: Engine, signals: Signals, watch: Stopwatch) -> None:
-        self.source, self.cursor, self._engine, self._signals, self._watch = source, cursor, engine, signals, watch
+        self.source = source
+        self.cursor = cursor
+        self._engine = engine
+        self._signals = signals
+        self._watch = watch
         self._blocks: Iterator[Block] | None = None
         self._block: Block | None = None
         self.arrays: Arrays = []
         self.slot = 0
 
-    def current(self) -> Block | None:
-        """The block that has the next batch at `slot`, or None if the epoch turns out to have ended."""
+    def next_block(self) -> Block | None:
+        """The block that has the next batch at `slot`, read if need be. None if the epoch turns out to have ended."""
         if self._block is None:
             with self._watch("stepping"):
                 with self._signals.interruptible():

@@ -1,30 +1,52 @@
-"""`fit`, the entry point of every training run."""
+"""`fit`: it checks its arguments, builds the parts of a run, each from those before it, and starts the loop."""
 
-from collections.abc import Callable, Iterable
+import copy
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nnxfit._base import checks
+from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import PathLike, as_path
 from nnxfit._base.period import Period, as_period
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._engine.engine import Engine
+from nnxfit._engine.inference import Scorer
 from nnxfit._engine.layout import BatchAxis
+from nnxfit._engine.runner import FastRunner, Runner
+from nnxfit._engine.state import TrainState
+from nnxfit._report.console import Console
 from nnxfit._report.hparams import plain
-from nnxfit._report.user import AnyLogger, checked_loggers
+from nnxfit._report.loggers import Reporter, Reporters
+from nnxfit._report.logs import JsonFiles, TensorBoard
+from nnxfit._report.user import AnyLogger, Replay, checked_loggers, reporters_for
 from nnxfit._run import settings as checked
-from nnxfit._run.best import Best
-from nnxfit._run.evaluate import Evaluate
-from nnxfit._run.plan import make_plan
-from nnxfit._run.run import Run
+from nnxfit._run.actions import Actions, Evaluate, Evaluator, MetricNames
+from nnxfit._run.best import Best, BestModels
+from nnxfit._run.callbacks import Callback, EarlyStop, start_callbacks
+from nnxfit._run.checkpointer import Checkpoint, Checkpointer
+from nnxfit._run.criterion import Criterion
+from nnxfit._run.feed import Feed
+from nnxfit._run.loop import Loop
+from nnxfit._run.plan import Plan, make_plan
+from nnxfit._run.record import identity_of
+from nnxfit._run.resume import Start, find_start
+from nnxfit._run.run import Run, RunState, view_of
 from nnxfit._run.settings import Settings
 from nnxfit._run.signals import Signals
-from nnxfit._run.training import train
+from nnxfit._steps.complete import named_optimizers
 from nnxfit._steps.gradient import TrainStep
+from nnxfit._store.reader import StoredRun
 from nnxfit._store.runs import check_name
+from nnxfit._store.shards import Copier
+from nnxfit._store.store import RunStore
 from nnxfit._types import Data, Optimizers, PyTree
+from nnxfit.optim._rates import warn_if_spent
 
 
 def fit(
@@ -85,7 +107,8 @@ def fit(
         log_dir: the root of the log folders, as a path or a URL. None writes none.
         resume: whether to continue the newest run of this `log_name`, bit for bit, if there is one.
         seed: decides the order of the data, `clock.key` and the `rngs` that the model is called with.
-        mesh: a mesh with any axes. None means the mesh of `jax.set_mesh`, or else the model's, or else all devices.
+        mesh: a mesh with any axes. None means the mesh of `jax.set_mesh`, or else the model's, or else the
+            device of `jax.default_device`, or else all devices.
         batch_axis: the axis of the mesh that splits each batch, or a tuple of axes. None means the axes with names such
             as "data", "batch" and "fsdp", or else the first axis that the model is not sharded over.
         steps_per_call: the most steps in one call to the device. None picks it from the step's size.
@@ -113,6 +136,11 @@ def fit(
     eval_freq, callbacks = as_period("eval_freq", eval_freq), checked.callbacks(callbacks)
     test = [] if test_ds is None else [Evaluate(test_ds, every=eval_freq, name="test")]
     settings = Settings(
+        loss_fn=loss_fn,
+        train_step=train_step,
+        eval_step=eval_step,
+        mesh=mesh,
+        batch_axis=batch_axis,
         until=as_period("num_epochs", num_epochs) if until is None else checked.period("until", until),
         eval_freq=eval_freq,
         best=checked.best(best),
@@ -132,12 +160,168 @@ def fit(
         loggers=checked_loggers(loggers),
         restore_best=checked.flag("restore_best", restore_best),
     )
-    with signals.during_setup():
+    with signals.during_setup(), ExitStack() as stack:
         checked.require_agreement(model, settings)
-        plan = make_plan(
-            model, train_ds, optimizer, settings, loss_fn=loss_fn, train_step=train_step, eval_step=eval_step,
-            mesh=mesh, batch_axis=batch_axis,
-        )  # fmt: skip
-        run = train(plan, settings, signals, watch)
+        plan = make_plan(model, train_ds, optimizer, settings)
+        run = _train(plan, settings, signals, watch, stack)
     signals.deliver()
     return run
+
+
+def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, stack: ExitStack) -> Run:
+    source, identity = plan.training.source, identity_of(plan, settings)
+    stack.callback(source.close)
+    stack.callback(_free_flax_cycles)
+    start = find_start(plan, settings, identity, stack)
+    point = start.point
+
+    # Most mistakes show here, while no folder has been made and no step taken.
+    engine = _engine(plan, settings, start, watch)
+    evaluator = _evaluator(plan, settings, engine, signals, watch)
+    names = {} if point.ended else _trace(plan, engine, evaluator, is_new=point.done.steps == 0)
+    criterion, stop_criteria = _criteria(plan, settings, start, names)
+
+    store = _store(settings, start, stack)
+    stack.callback(store.release)
+    copier = Copier(engine.state.arrays)
+    best = BestModels(criterion, settings.best.keep, store, copier, holds=settings.restore_best and not store.ckpt_dir)
+    best.resume(point, start.best_models, start.lost_best_steps)
+    state = RunState(
+        model=plan.model,
+        optimizer=plan.optimizer,
+        done=point.done,
+        epoch=point.epoch,
+        status=point.ended or "running",
+        history=list(point.history),
+        ckpt_dir=store.ckpt_dir,
+        log_dir=store.log_dir,
+        hparams=copy.deepcopy(store.record.hparams or {}),
+        best=best,
+    )
+    run = view_of(state)
+    _free_flax_cycles()
+    reporters: list[Reporter] = []
+    cluster.on_leader(lambda: reporters.extend(_reporters(plan, settings, start, criterion, store)))
+    loop = Loop(
+        run=state,
+        settings=settings,
+        engine=engine,
+        feed=Feed(source, point.cursor, engine, signals, watch),
+        actions=Actions(
+            evaluator=evaluator,
+            callbacks=start_callbacks(settings.callbacks, stop_criteria, run, engine, point.actions),
+            best=best,
+            names=MetricNames(names),
+            watch=watch,
+        ),
+        checkpointer=Checkpointer(
+            store=store,
+            best=best,
+            copier=copier,
+            identity=lambda: identity | {"data": source.describe()},
+            periodic=next((each for each in settings.callbacks if isinstance(each, Checkpoint)), None),
+            keeps_last=settings.resume,
+        ),
+        reporters=Reporters(reporters),
+        signals=signals,
+    )
+    with best.restoring(plan.model, plan.layout) if settings.restore_best else nullcontext():
+        loop.train(point)
+
+    if state.pruned:
+        raise state.pruned
+    if point.ended == "pruned" and "optuna" in sys.modules:  # or a trial that is tried again would count as complete
+        raise sys.modules["optuna"].TrialPruned(f"The run was pruned at step {run.step:,}.")
+    return run
+
+
+def _engine(plan: Plan, settings: Settings, start: Start, watch: Stopwatch) -> Engine:
+    _, step, check = plan.training
+    if settings.why_plain:
+        runner = Runner(step, check, plan.layout, watch)
+    else:
+        runner = FastRunner(
+            step, check, plan.layout, watch, steps_per_call=settings.steps_per_call, looped=start.point.looped
+        )
+    state = TrainState(plan.model, plan.optimizer, plan.set_mode, plan.layout)
+    return Engine(state, runner, settings.seed, start.point.totals)
+
+
+def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals, watch: Stopwatch) -> Evaluator:
+    sets = []
+    for each, (source, step, check) in zip(settings.evaluations, plan.job.scoring, strict=True):
+        if source.one_shot and each.max_batches is None and each.every != settings.until:
+            raise ValueError(
+                f"{source.name} is a generator or iterator, which would run out after one evaluation. Pass the "
+                "generator function itself, or a list."
+            )
+        runner = (Runner if settings.why_plain else FastRunner)(step, check, plan.layout, watch)
+        sets.append((each, Scorer(source, runner, each.max_batches)))
+    return Evaluator(sets, engine, signals)
+
+
+def _trace(plan: Plan, engine: Engine, evaluator: Evaluator, *, is_new: bool) -> dict[str, list[str] | None]:
+    """Traces the steps, and gives the names of each data set's metrics where they can be known yet."""
+    train = engine.runner.prepare(plan.training.source)
+    names = evaluator.prepare() | {"train": train}
+    if is_new:
+        warn_if_spent(named_optimizers(plan.optimizer))
+    return names
+
+
+def _criteria(
+    plan: Plan, settings: Settings, start: Start, names: dict[str, list[str] | None]
+) -> tuple[Criterion, dict[EarlyStop, Criterion]]:
+    """The metric that picks the best model, and the one that each `EarlyStop` watches."""
+    best, usual, sets = settings.best, plan.job.usual_metrics, [each.name for each in settings.evaluations]
+    # Extra sets are often quick checks, so only test_ds picks the best model, unless the user names a metric.
+    main = Criterion(best.metric, best.mode, sets if settings.has_test_ds or best.metric else [], usual)
+    earlier = [model.metric for model in start.best_models] or [(start.record.best or {}).get("metric")]
+    main.resolve([name for name in earlier if name], complete=False)
+    stops = {}
+    for stop in (each for each in settings.callbacks if isinstance(each, EarlyStop)):
+        mode = stop.mode or (best.mode if stop.metric in (None, best.metric) else None)
+        stops[stop] = Criterion(stop.metric or best.metric, mode, sets, usual)
+        if not stops[stop].has_metric:
+            raise ValueError("EarlyStop has nothing to watch. Pass test_ds, or name a metric such as 'train/loss'.")
+    if names and None not in names.values():
+        known = [f"{prefix}/{name}" for prefix, found in names.items() for name in found or ()]
+        users_may_log = any(isinstance(each, Callback) for each in settings.callbacks)
+        for criterion in (main, *stops.values()):
+            criterion.resolve(known, complete=not (users_may_log and criterion.may_be_logged))
+    return main, stops
+
+
+def _store(settings: Settings, start: Start, stack: ExitStack) -> RunStore:
+    if start.name is None:
+        return RunStore.create(start.record, settings.ckpt_root, settings.log_root, stack)
+    ckpt_dir, log_dir = (root and root / start.name for root in (settings.ckpt_root, settings.log_root))
+    return RunStore(start.record, ckpt_dir, log_dir, start.lock)
+
+
+def _reporters(
+    plan: Plan, settings: Settings, start: Start, criterion: Criterion, store: RunStore
+) -> Iterator[Reporter]:
+    point, hparams = start.point, store.record.hparams or {}
+    if store.log_dir and store.log_folder:
+        first_new_step = point.done.steps + (point.done.steps > 0 and not point.pending)
+        yield JsonFiles(store.log_folder, hparams, point.history)
+        has_events = any(name.startswith("events.out.") for name in files.names_in(store.log_dir))
+        yield TensorBoard(store.log_folder, hparams, () if has_events else point.history, first_new_step)
+    if settings.loggers and start.name and store.ckpt_dir:
+        stored = StoredRun(folder=store.ckpt_dir, record=store.record, ckpt_dir=store.ckpt_dir, log_dir=store.log_dir)
+        with suppress(files.DamagedError):
+            yield Replay(stored.history(), point.done.steps)
+    yield from reporters_for(settings.loggers, store, point.history)
+    if settings.progress:
+        facts = {"devices": plan.layout.describe(), **plan.facts()}
+        facts |= {"engine": f"nnx.jit, one step a call, since {settings.why_plain}"} if settings.why_plain else {}
+        facts |= {"keeps": kept} if (kept := criterion.describe()) else {}
+        folders = {"checkpoints": store.ckpt_dir, "logs": store.log_dir}
+        facts |= {name: text.short_path(folder) for name, folder in folders.items() if folder}
+        yield Console(facts, settings.until.epochs, ["train", *(each.name for each in settings.evaluations)])
+
+
+def _free_flax_cycles() -> None:
+    """Frees the reference cycles that Flax leaves when it flattens a state. They keep the arrays in memory."""
+    gc.collect(1)

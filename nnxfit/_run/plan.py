@@ -1,26 +1,24 @@
 """From `fit`'s arguments to what is trained, on what, and how it is scored."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh
 
 from nnxfit._base.period import Period
 from nnxfit._base.text import counted
 from nnxfit._compat.optax_parts import anatomy
-from nnxfit._engine.layout import BatchAxis, Layout
+from nnxfit._engine.layout import Layout
 from nnxfit._job.job import Job, Planner, Scored, Training, Work
 from nnxfit._report.parameters import count_parameters
-from nnxfit._run.evaluate import Evaluate
+from nnxfit._run.actions import Evaluate
 from nnxfit._run.settings import Settings, is_transformation
 from nnxfit._steps import defaults
 from nnxfit._steps.complete import named_optimizers, set_train_mode
-from nnxfit._steps.gradient import GradientStep, TrainStep
+from nnxfit._steps.gradient import GradientStep
 from nnxfit._steps.natural import NaturalStep
-from nnxfit._types import Data, Node, Optimizers, PyTree
+from nnxfit._types import Data, Node, Optimizers
 from nnxfit.data._source import Source
 from nnxfit.optim import _rules
 from nnxfit.optim._schedule import default_optimizer
@@ -55,20 +53,10 @@ class Plan:
         }
 
 
-def make_plan(
-    model: nnx.Module,
-    train_ds: Data,
-    optimizer: Node,
-    settings: Settings,
-    *,
-    loss_fn: Callable[..., PyTree] | None,
-    train_step: TrainStep | None,
-    eval_step: Callable[..., PyTree] | None,
-    mesh: Mesh | None,
-    batch_axis: BatchAxis,
-) -> Plan:
+def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Settings) -> Plan:
+    loss_fn, train_step, eval_step = settings.loss_fn, settings.train_step, settings.eval_step
     arrays = jax.tree.leaves(nnx.state((model, None if is_transformation(optimizer) else optimizer)))
-    layout = Layout(mesh, arrays, batch_axis)
+    layout = Layout(settings.mesh, arrays, settings.batch_axis)
     named = [getattr(each, "metric", None) or "" for each in (settings.best, *settings.callbacks)]
     wants_accuracy, until = any(name.rpartition("/")[2] == "accuracy" for name in named), settings.until
     planner = Planner(model, layout, settings.batch_size, wants_accuracy=wants_accuracy)
@@ -103,7 +91,8 @@ def make_plan(
     sets = [
         Scored(each.data, _label(each), each.eval_step or eval_step, each.max_batches) for each in settings.evaluations
     ]
-    return Plan(model, optimizer, wrt, layout, planner.describe(Training(source, train_step, wrt), sets, loss_fn))
+    job = planner.describe(Training(source, train_step, wrt), sets, loss_fn)
+    return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job)
 
 
 def _warn_of_adapters(model: nnx.Module) -> None:

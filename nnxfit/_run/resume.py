@@ -14,38 +14,48 @@ import numpy as np
 from nnxfit._base import cluster, devices, text
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import Graph, name_of, without_sown
-from nnxfit._base.period import Period, Progress, reached
+from nnxfit._base.period import Period, Progress, reached, stored_name
 from nnxfit._run import resume_point
-from nnxfit._run.identity import changes_of_job, changes_of_optimizer, changes_of_rounding, true_hparams, warn
-from nnxfit._run.launch import with_this_launch
-from nnxfit._run.load_run import load_run
 from nnxfit._run.plan import Plan
+from nnxfit._run.record import (
+    changes_of_job,
+    changes_of_optimizer,
+    changes_of_rounding,
+    true_hparams,
+    warn,
+    with_this_launch,
+)
 from nnxfit._run.resume_point import ResumePoint
 from nnxfit._run.settings import Settings
-from nnxfit._run.state import BestModel
 from nnxfit._steps.complete import rates_of
 from nnxfit._store import locks, runs, writer
 from nnxfit._store.format import SavedCheckpoint
 from nnxfit._store.model import fill
+from nnxfit._store.reader import StoredRun, read_run
+from nnxfit._store.runs import BestModel
 from nnxfit._types import Json
 from nnxfit.data._source import Cursor, Source
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
-    """`name` is that of the run's folders, or None for a new run. `best_models` are the sound ones on disk."""
+    """Where a run starts.
+
+    Attributes:
+        name: that of the run's folders, or None for a new run.
+        lock: the run's lock, on process 0.
+        best_models: the sound ones on disk.
+        lost_best_steps: the steps of the best models that are no longer there.
+    """
 
     record: runs.Record
     point: ResumePoint
     name: str | None = None
-    lock: locks.Lock | None = None  # on process 0
+    lock: locks.Lock | None = None
     best_models: Sequence[BestModel] = ()
-
-    @property
-    def hparams(self) -> dict[str, Json]:
-        return self.record.hparams or {}
+    lost_best_steps: Sequence[int] = ()
 
 
 class _Chosen(NamedTuple):
@@ -57,8 +67,8 @@ class _Chosen(NamedTuple):
 
 def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack) -> Start:
     """With `resume=True` and an earlier run, this locks it and loads its arrays into the user's objects."""
-    record, root = runs.Record(settings.log_name, 0, until=repr(settings.until), identity=identity), settings.ckpt_root
-    lock = None
+    record = runs.Record(log_name=settings.log_name, created=0, until=stored_name(settings.until), identity=identity)
+    root, lock = settings.ckpt_root, None
 
     def lock_and_choose() -> _Chosen | None:
         nonlocal lock
@@ -69,42 +79,58 @@ def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack)
 
     chosen = cluster.on_leader(lock_and_choose) if settings.resume else None
     if root is None or chosen is None:
-        return Start(replace(record, hparams=settings.hparams, launches=with_this_launch([], 0)), ResumePoint())
+        record = replace(record, hparams=settings.hparams, launches=with_this_launch([], 0))
+        return Start(record=record, point=ResumePoint())
+
     name, points, earlier, after_divergence = chosen
+    folder, record = root / name, replace(record, **earlier)
     log_dir = settings.log_root and settings.log_root / name
     if points:
         load = partial(_load, plan, here=identity, until=settings.until, after_divergence=after_divergence)
-        point = _load_newest_sound([root / name / each for each in points], load)
+        point = _load_newest_sound([folder / each for each in points], load)
     else:
-        point = _ended_without_a_point(plan, root / name, log_dir, identity)
-    record, has_ended = replace(record, **earlier), point.ended is not None
-    label = cluster.on_leader(lambda: runs.find_hparams(record, log_dir))
-    hparams = true_hparams(
-        settings.hparams if label is None else label, settings.hparams, point.done.steps, has_ended=has_ended
+        point = _ended_without_a_point(plan, folder, log_dir, identity)
+
+    step, has_ended = point.done.steps, point.ended is not None
+    label = cluster.on_leader(StoredRun(folder=folder, record=record, ckpt_dir=folder, log_dir=log_dir).hparams)
+    record = replace(
+        record,
+        status=point.ended or "running",
+        done=point.done.stored(),
+        epoch=point.epoch,
+        hparams=true_hparams(settings.hparams if label is None else label, settings.hparams, step, has_ended=has_ended),
+        launches=record.launches if has_ended else with_this_launch(record.launches, step),
     )
-    launches = record.launches if has_ended else with_this_launch(record.launches, point.done.steps)
-    outcome: dict[str, Json] = {"status": point.ended or "running", "done": point.done._asdict(), "epoch": point.epoch}
+    on_disk = cluster.on_leader(lambda: list(map(runs.step_of, runs.own_checkpoints(folder, "best"))))
+    named = {*point.best_steps, *([record.best["step"]] if record.best else ())}
     return Start(
-        replace(record, hparams=hparams, launches=launches, **outcome), point, name, lock, _best_models(root / name)
+        record=record,
+        point=point,
+        name=name,
+        lock=lock,
+        best_models=_sound_best_models(folder, on_disk),
+        lost_best_steps=sorted(named - set(on_disk)),
     )
 
 
 def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
     writer.tidy(folder)
-    record = runs.Record(settings.log_name, runs.created_at(folder))
+    record = runs.Record(log_name=settings.log_name, created=runs.created_at(folder))
     with suppress(FileNotFoundError, DamagedError):  # a resume point holds all that is needed
         record = runs.Record.read(folder)
-    points, done = runs.checkpoints(folder, "resume", "step"), Progress(**record.done)
+    points, done = runs.own_checkpoints(folder, *runs.POINTS), Progress.from_stored(record.done)
     has_ended = record.status in runs.ENDED
-    kept = {name: getattr(record, name) for name in ("created", "best", "hparams", "launches")}
+    kept = {"created": record.created, "best": record.best, "hparams": record.hparams, "launches": record.launches}
     if _is_over(record.status, record.until, done, settings.until) and done.steps not in map(runs.step_of, points):
-        return _Chosen(folder.name, [], kept, False)
+        return _Chosen(run=folder.name, points=[], earlier=kept, after_divergence=False)
     if points:
         if has_ended and runs.step_of(points[0]) < done.steps:
             warn(f"The run ended without a resume point, so it goes back to {points[0].name}.")
         # After a divergence, a resume may bring a new optimizer. The record then has it, but the point has the old one.
         diverged = record.status == "diverged" or record.identity.get("optimizer") == identity["optimizer"]
-        return _Chosen(folder.name, [point.name for point in points], kept, diverged)
+        return _Chosen(
+            run=folder.name, points=[point.name for point in points], earlier=kept, after_divergence=diverged
+        )
     if has_ended:
         raise ValueError(
             f"The run {text.short_path(folder)} ended without resume=True, so it kept no optimizer state and "
@@ -116,7 +142,7 @@ def _choose(folder: Path, settings: Settings, identity: Json) -> _Chosen | None:
 
 def _is_over(status: str | None, earlier_until: str, done: Progress, until: Period) -> bool:
     """Whether a run that ended has nothing left to do. A longer `until` continues even a run that stopped early."""
-    return status in runs.ENDED and (reached(until, done) or earlier_until == repr(until))
+    return status in runs.ENDED and (reached(until, done) or earlier_until == stored_name(until))
 
 
 def _unless_damaged(read: Callable[[], T]) -> T:
@@ -149,18 +175,17 @@ def _load_newest_sound(points: list[Path], load: Callable[[SavedCheckpoint], Res
     raise DamagedError(f"{failures[0]} There is no undamaged earlier one. To start afresh, pass resume=False.")
 
 
-def _best_models(folder: Path) -> list[BestModel]:
+def _sound_best_models(folder: Path, steps: list[int]) -> list[BestModel]:
     """The best models that are not damaged. A damaged one may be beaten or written again."""
 
-    def verified(name: str) -> BestModel:
-        (checkpoint := SavedCheckpoint(folder / name)).verify(jax.process_index(), jax.process_count())
-        fields: list[Json] = [checkpoint.about.get(key) for key in BestModel.__dataclass_fields__]
-        return BestModel(*fields)
+    def verified(path: Path) -> BestModel:
+        (checkpoint := SavedCheckpoint(path)).verify(jax.process_index(), jax.process_count())
+        return replace(BestModel.from_stored(checkpoint.about, path), path=path)
 
     found = []
-    for name in cluster.on_leader(lambda: [path.name for path in runs.checkpoints(folder, "best")]):
+    for step in steps:
         try:
-            found.append(_unless_damaged(partial(verified, name)))
+            found.append(_unless_damaged(partial(verified, folder / runs.checkpoint_name("best", step))))
         except DamagedError as error:
             warn(str(error))
     return found
@@ -248,17 +273,23 @@ def _warn_of_unused_rate(plan: Plan, point: ResumePoint) -> None:
 
 def _ended_without_a_point(plan: Plan, folder: Path, log_dir: Path | None, here: Json) -> ResumePoint:
     """Loads the best model of a run that ended without a resume point, since nothing else of it was saved."""
-    record, best = runs.Record.read(folder), load_run(folder).best
+    stored = read_run(folder)
+    record, best = stored.record, stored.best()
     _refuse(folder, changes_of_job(record.identity, here) + changes_of_optimizer(record.identity, here))
     if best is None or best.path is None:
         raise FileNotFoundError(
-            f"The run {text.short_path(folder)} has ended, and no model of it is left to load. To train again, "
-            "pass resume=False or another log_name."
+            f"The run {text.short_path(folder)} has ended, and no model of it is left to load: its best one has been "
+            "moved or deleted. Put it back or, to train again, pass resume=False or another log_name."
         )
     fill(plan.model, best.path)
     warn(f"The run {text.short_path(folder)} has ended and kept no last state, so the model gets its best one.")
-    history = runs.find_history(folder, record, log_dir)
-    return ResumePoint(Progress(**record.done), record.epoch, record.status, record.until, history=history)
+    return ResumePoint(
+        done=Progress.from_stored(record.done),
+        epoch=record.epoch,
+        ended=record.status,
+        until=record.until,
+        history=stored.history() or replace(stored, log_dir=log_dir).history(),  # the logs may have been moved apart
+    )
 
 
 def _refuse(folder: Path, found: list[str]) -> None:

@@ -1,4 +1,7 @@
-"""What a resume point holds, and the one place that knows how it is stored."""
+"""What a resume point holds, and the one place that knows how it is stored.
+
+Each stored name is spelt out here, so that renaming a field in the code strands no run.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +30,7 @@ class PendingActions(NamedTuple):
     train: dict[str, Metric]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResumePoint:
     """All that a run needs to go on, beside its arrays. With no arguments, it is the start of a new run."""
 
@@ -41,24 +44,47 @@ class ResumePoint:
     pending: PendingActions | None = None
     totals: Totals | None = None
     history: Sequence[Row] = ()
+    best_steps: Sequence[int] = ()
 
 
 def encode(point: ResumePoint, graph: Graph, state: Arrays, identity: Json) -> tuple[dict[KeyPath, Leaf], Json]:
     """The arrays, the state's first, and what goes into the manifest. All processes must call this."""
     arrays = dict(zip(_stored_paths(graph), state, strict=True))
-    arrays |= {("totals", *path): array for path, array in by_path(point.totals).items()}
-    pending = point.pending
-    loop = {name: getattr(point, name) for name in ("epoch", "ended", "until", "cursor", "looped", "actions")} | {
-        "done": point.done._asdict(),
-        "unfinished": pending and [pending[0], {k: np.asarray(v).tolist() for k, v in pending[1].items()}],
+    if totals := point.totals:
+        named = {"high": totals.high, "low": totals.low, "latest": totals.latest, "failed_at": totals.failed_at}
+        arrays |= {("totals", name): array for name, array in named.items()}
+        arrays |= {("totals", "tallies", *path): array for path, array in by_path(totals.tallies).items()}
+    unfinished = None
+    if pending := point.pending:
+        unfinished = [progress_to_list(pending.before), {k: np.asarray(v).tolist() for k, v in pending.train.items()}]
+    loop = {
+        "epoch": point.epoch,
+        "ended": point.ended,
+        "until": point.until,
+        "cursor": [point.cursor.epoch, point.cursor.batches, point.cursor.state],
+        "looped": point.looped,
+        "actions": point.actions,
+        "done": point.done.stored(),
+        "unfinished": unfinished,
     }
     about = {
+        "kind": "resume",
         "step": point.done.steps,
         "loop": loop,
         "loaders": cluster.gather(point.cursor.state),
         "identity": identity,
+        "best_steps": point.best_steps,
     }
     return arrays, about
+
+
+def progress_to_list(done: Progress) -> list[float]:
+    return [done.steps, done.epochs, done.samples, done.seconds]
+
+
+def progress_from_list(stored: Sequence[Json]) -> Progress:
+    steps, epochs, samples, seconds = stored
+    return Progress(steps=steps, epochs=epochs, samples=samples, seconds=seconds)
 
 
 def saved_identity(checkpoint: SavedCheckpoint) -> Json:
@@ -89,11 +115,19 @@ def decode(
     arrays = checkpoint.read(dict.fromkeys(path for path in types if path[0] == "totals") | wanted)
     loop, loaders = checkpoint.about["loop"], checkpoint.about["loaders"]
     process = jax.process_index() if saved_identity(checkpoint)["shares"] == jax.process_count() else 0
+    pending = None
+    if unfinished := loop["unfinished"]:
+        pending = PendingActions(before=progress_from_list(unfinished[0]), train=unfinished[1])
     point = ResumePoint(
-        **{name: loop[name] for name in ("epoch", "ended", "until", "looped", "actions")},
-        done=Progress(**loop["done"]),
-        cursor=Cursor(*loop["cursor"])._replace(state=loaders[process]),
-        pending=loop["unfinished"] and PendingActions(Progress(*loop["unfinished"][0]), loop["unfinished"][1]),
+        done=Progress.from_stored(loop["done"]),
+        epoch=loop["epoch"],
+        ended=loop["ended"],
+        until=loop["until"],
+        cursor=Cursor(epoch=loop["cursor"][0], batches=loop["cursor"][1], state=loaders[process]),
+        looped=loop["looped"],
+        actions=loop["actions"],
+        pending=pending,
+        best_steps=checkpoint.about["best_steps"],
         totals=_totals({path[1:]: np.asarray(arrays[path]) for path in types if path[0] == "totals"}),
         history=checkpoint.history(),
     )
@@ -115,4 +149,10 @@ def _totals(arrays: dict[KeyPath, np.ndarray]) -> Totals | None:
     for path, array in arrays.items():
         if path[0] == "tallies":
             tallies.setdefault(path[1], []).append(array)
-    return Totals(**{name: arrays[(name,)] for name in Totals._fields[:-1]}, tallies=list(tallies.values()))
+    return Totals(
+        high=arrays["high",],
+        low=arrays["low",],
+        latest=arrays["latest",],
+        failed_at=arrays["failed_at",],
+        tallies=list(tallies.values()),
+    )

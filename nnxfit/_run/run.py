@@ -1,7 +1,9 @@
 """A run, as callbacks and the caller of `fit` see it."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -9,20 +11,53 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import checks
+from nnxfit._base import checks, files
 from nnxfit._base.files import PathLike, Row
+from nnxfit._base.period import Progress
 from nnxfit._report.figures import draw_curves
 from nnxfit._report.series import Media, histogram_of
-from nnxfit._run.state import BestModel, RunState
+from nnxfit._run.best import BestModels
+from nnxfit._store.reader import find_run, read_run
+from nnxfit._store.runs import BestModel
 from nnxfit._types import Json, Metric, Node, Optimizers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from nnxfit._run.actions import Boundary
+
 T = TypeVar("T")
 Loggable = jax.typing.ArrayLike | Sequence[float] | str
 
 _MAX_METRIC_NAME = 200
+
+
+@dataclass(kw_only=True)
+class RunState:
+    """What the loop knows of a run, on the host. `Run` shows it."""
+
+    model: nnx.Module | None = None
+    optimizer: Optimizers | None = None
+    done: Progress = field(default_factory=Progress)
+    epoch: int = 0
+    status: str = "running"
+    history: list[Row] = field(default_factory=list)
+    ckpt_dir: Path | None = None
+    log_dir: Path | None = None
+    hparams: dict[str, Json] = field(default_factory=dict)
+    timing: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(init=False)
+    best: BestModels | BestModel | None = None  # their owner while the run is going, and afterwards its last word
+    stop_requested: str = ""  # "stopped" or "pruned"
+    pruned: Exception | None = None  # Optuna's, which `fit` raises again when the run has ended
+    boundary: "Boundary | None" = None  # set while the actions of a step run
+
+    def __post_init__(self) -> None:
+        latest = {k: v for row in self.history for k, v in row.items() if k not in ("step", "epoch")}
+        self.metrics = _copy_of(latest)
+
+    def best_so_far(self) -> BestModel | None:
+        return self.best.best if isinstance(self.best, BestModels) else self.best
 
 
 class _Shown(Generic[T]):
@@ -46,8 +81,8 @@ class Run:
     Attributes:
         epoch: the epoch of the latest step, from 1.
         metrics: the latest value of every metric, under names such as "train/loss" and "test/accuracy".
-        history: a flat dict for each step at which something was measured: the rows of `metrics.jsonl`.
         status: "running", "finished", "stopped" (early), "pruned" (by Optuna), "interrupted", "diverged" or "failed".
+            From `load_run`, it may also be "killed".
         hparams: those given to `fit`, as nested plain data.
         ckpt_dir: this run's own folder of checkpoints, or None.
         log_dir: this run's own folder of logs, or None.
@@ -61,12 +96,11 @@ class Run:
     """
 
     def __init__(self, model: nnx.Module | None = None, optimizer: Optimizers | None = None) -> None:
-        self._state = RunState(model, optimizer)
+        self._state = RunState(model=model, optimizer=optimizer)
 
     # Read-only views of the loop's state.
     epoch = _Shown[int]()
     metrics = _Shown[dict[str, Metric]]()
-    history = _Shown[list[Row]]()
     hparams = _Shown[dict[str, Json]]()
     status = _Shown[str]()
     ckpt_dir = _Shown[Path | None]()
@@ -91,9 +125,14 @@ class Run:
     @property
     def best(self) -> BestModel | None:
         """The best model so far (`metric`, `value`, `step`, `epoch`, `path`). Waits until its checkpoint is written."""
-        if self._state.wait_for_best:
-            self._state.wait_for_best()
-        return self._state.best
+        if isinstance(self._state.best, BestModels):
+            self._state.best.flush()
+        return self._state.best_so_far()
+
+    @property
+    def history(self) -> list[Row]:
+        """A flat dict for each step at which something was measured, as in `metrics.jsonl`. Each read makes a copy."""
+        return list(map(_copy_of, self._state.history))
 
     def log(self, values: Mapping[str, Loggable] | None = None, /, **named: Loggable) -> None:
         """Logs numbers, images, histograms and text at the current step. Call it from a callback.
@@ -154,10 +193,10 @@ class Run:
         >>> figure.axes[0].get_title()
         'loss'
         """
-        return draw_curves(self.history, best.step if (best := self._state.best) else None, path)
+        return draw_curves(self._state.history, best.step if (best := self._state.best_so_far()) else None, path)
 
     def __repr__(self) -> str:
-        return f"Run(status={self.status!r}, step={self.step}, epoch={self.epoch}, best={self._state.best})"
+        return f"Run(status={self.status!r}, step={self.step}, epoch={self.epoch}, best={self._state.best_so_far()})"
 
 
 def _as_logged(name: str, value: Loggable) -> float | Media:
@@ -178,6 +217,10 @@ def _as_logged(name: str, value: Loggable) -> float | Media:
     return float(array.item()) if array.size == 1 else array if is_image else histogram_of(array)
 
 
+def _copy_of(row: Row) -> Row:
+    return {name: copy.deepcopy(value) if isinstance(value, list) else value for name, value in row.items()}
+
+
 def view_of(state: RunState) -> Run:
     run = Run()
     run._state = state  # noqa: SLF001
@@ -186,3 +229,33 @@ def view_of(state: RunState) -> Run:
 
 def prune(run: Run, error: Exception) -> None:
     run._state.stop_requested, run._state.pruned = "pruned", error  # noqa: SLF001
+
+
+def load_run(path: PathLike) -> Run:
+    """Reads a run's history, hparams, best score and status back from its folder.
+
+    Args:
+        path: a run's folder under `log_dir` or `ckpt_dir`, or a checkpoint or file in that folder, such as
+            `run.best.path`. For `log_dir` or `ckpt_dir` itself, the newest run is read.
+
+    Returns:
+        A `Run` whose `model` and `optimizer` are None.
+
+    >>> from nnxfit import fit, load_run
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, num_epochs=2, hparams={"width": 2}, progress=False)
+    >>> load_run("checkpoints").hparams, load_run("checkpoints").history == run.history
+    ({'width': 2}, True)
+    """
+    stored = read_run(find_run(files.as_path("path", path)))
+    state = RunState(
+        done=Progress(steps=stored.record.done.get("steps", 0)),
+        epoch=stored.record.epoch,
+        status=stored.record.status,
+        history=stored.history(),
+        ckpt_dir=stored.ckpt_dir,
+        log_dir=stored.log_dir,
+        hparams=stored.hparams() or {},
+        best=stored.best(),
+    )
+    return view_of(state)

@@ -1,38 +1,58 @@
 """`fit`'s settings, and the checks of its arguments that need neither data nor a device."""
 
+import math
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from flax import nnx
+from jax.sharding import Mesh
 
 from nnxfit._base import checks, cluster, devices, files
 from nnxfit._base.graph import Graph, without_intermediates
 from nnxfit._base.period import Period
 from nnxfit._compiler import jaxprs
-from nnxfit._engine.fast_runner import why_not_fast
+from nnxfit._engine.layout import BatchAxis
+from nnxfit._engine.runner import why_not_fast
 from nnxfit._report.user import AnyLogger
+from nnxfit._run.actions import Evaluate
 from nnxfit._run.best import Best
-from nnxfit._run.checkpoint import Checkpoint
-from nnxfit._run.early_stop import EarlyStop
-from nnxfit._run.evaluate import Evaluate
-from nnxfit._run.user import Callback, saved_state
+from nnxfit._run.callbacks import Callback, EarlyStop, saved_state
+from nnxfit._run.checkpointer import Checkpoint
 from nnxfit._run.watch import Watch
+from nnxfit._steps.gradient import TrainStep
 from nnxfit._store.storage import check_path
-from nnxfit._types import Json
+from nnxfit._types import Json, PyTree
 
 _ORDER = "fit(model, train_ds, test_ds, optimizer, loss_fn, num_epochs, eval_step, ...)"
+# These may differ between processes, or do not print alike.
+_NOT_COMPARED = (
+    "loss_fn",
+    "train_step",
+    "eval_step",
+    "mesh",
+    "batch_axis",
+    "evaluations",
+    "hparams",
+    "progress",
+    "loggers",
+)
 
 
 AnyCallback = Callback | Evaluate | Checkpoint | EarlyStop | Watch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """The arguments that say how a run goes, checked. `why_plain` is None where the fast engine runs it."""
 
+    loss_fn: Callable[..., PyTree] | None
+    train_step: TrainStep | None
+    eval_step: Callable[..., PyTree] | None
+    mesh: Mesh | None
+    batch_axis: BatchAxis
     until: Period
     eval_freq: Period
     best: Best
@@ -63,6 +83,13 @@ class Settings:
             raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {names}.")
         if self.why_plain and (self.steps_per_call or 1) > 1:
             warnings.warn("steps_per_call is ignored: the engine 'nnx.jit' does one step a call.", stacklevel=4)
+        for each in self.callbacks:
+            if isinstance(each, Watch) and isinstance(each.every, int) and each.every > (self.until.epochs or math.inf):
+                warnings.warn(
+                    f"Watch(every={each.every}) counts epochs, and the run has only {self.until.epochs}, so it "
+                    f"logs nothing. For steps, pass every=Period(steps={each.every}).",
+                    stacklevel=4,
+                )
 
 
 def why_plain(engine: object) -> str | None:
@@ -160,7 +187,7 @@ def require_agreement(model: nnx.Module, settings: Settings) -> None:
     weights = 0
     for array in local:
         weights = zlib.crc32(devices.to_host([array])[0].tobytes(), weights)
-    shared = {k: v for k, v in vars(settings).items() if k not in ("evaluations", "hparams", "progress", "loggers")} | {
+    shared = {k: v for k, v in vars(settings).items() if k not in _NOT_COMPARED} | {
         "log_root": settings.log_root is not None,
         "callbacks": [
             (type(each).__name__, *(getattr(each, name, None) for name in ("every", "after", "max_batches")))

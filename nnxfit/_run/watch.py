@@ -14,10 +14,10 @@ from nnxfit._base.graph import KeyPath, name_of
 from nnxfit._base.period import Period, as_period
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.guard import Weights
-from nnxfit._engine.observer import Observer, Work
+from nnxfit._engine.observer import Observer
+from nnxfit._engine.program import Work
 from nnxfit._report.series import Histogram, histogram_of
-from nnxfit._run.actions import Action, Stage
-from nnxfit._run.state import Boundary
+from nnxfit._run.actions import Action, Boundary
 from nnxfit._types import Json
 
 
@@ -52,10 +52,12 @@ class Watch:
 class Watcher(Action):
     """Computes the gradient separately just before a step, and compares the parameters before and after it."""
 
-    stage, sees_step = Stage.CALLBACK, True
+    sees_step = True
 
     def __init__(self, watch: Watch, engine: Engine, key: str, saved: Json) -> None:
-        self.key, self.every, self._engine = key, as_period("every", watch.every), engine
+        self.key = key
+        self.every = as_period("every", watch.every)
+        self._engine = engine
         self._gradients = _Measures(watch.histograms)
         self._observer: Observer | None = None
         self._params: dict[KeyPath, int] = {}
@@ -75,14 +77,7 @@ class Watcher(Action):
         trained = [path for path in self._params if path in names] if names <= self._params.keys() else []
         self._before = self._read(trained or list(self._params))
 
-    def act(self, at: Boundary) -> None:
-        if measured := self.state():
-            at.record(self.key, measured["norms"])
-            at.media.update({name: Histogram(*map(np.array, each)) for name, each in measured["histograms"].items()})
-        self._measured = None
-
-    def state(self) -> Json:
-        """Finishes the step's measurements. The loop calls this before any callback can change the model."""
+    def after_step(self) -> None:
         if (before := self._before) is not None:
             updates, params = _Measures(False), _Measures(self._gradients.has_histograms)
             for path, after in self._read(list(before)).items():
@@ -93,6 +88,14 @@ class Watcher(Action):
                 "histograms": self._gradients.named("gradients") | params.named("parameters"),
             }
             self._before, self._measured = None, max(cluster.gather(measured), key=lambda each: len(each["norms"]))
+
+    def act(self, at: Boundary) -> None:
+        if measured := self._measured:
+            at.record(self.key, measured["norms"])
+            at.media.update({name: Histogram(*map(np.array, each)) for name, each in measured["histograms"].items()})
+        self._measured = None
+
+    def state(self) -> Json:
         return self._measured
 
     def _read(self, paths: list[KeyPath]) -> dict[KeyPath, np.ndarray]:

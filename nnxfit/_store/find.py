@@ -1,14 +1,15 @@
 """From a path that a user gives to one checkpoint."""
 
 import re
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from nnxfit._base import files, text
 from nnxfit._base.files import DamagedError
 from nnxfit._compat import orbax_files
-from nnxfit._store import format, runs
-from nnxfit._store.runs import KINDS, MANIFEST, is_checkpoint
+from nnxfit._store import reader, runs
+from nnxfit._store.runs import KINDS, MANIFEST, BestModel, is_checkpoint
 
 _ORBAX_STEP = re.compile(r"(?P<prefix>.*_)?(?P<step>\d+)")
 
@@ -59,17 +60,21 @@ def _orbax_steps(root: Path) -> dict[int, Path]:
 
 
 def _in_run(run: Path, which: str | int) -> Path | None:
-    if which == "best":
-        return max(runs.checkpoints(run, "best"), key=_merit, default=None)
-    return next((p for p in runs.checkpoints(run, *KINDS) if which in ("last", runs.step_of(p))), None)
+    """The run's own checkpoints come first. A folder without any may hold the user's saves under such names."""
+    kinds = ("best",) if which == "best" else KINDS
+    if which == "best" and (models := reader.best_models(run)):
+        _warn_of_missing_best(run, models[0])
+        return models[0].path
+    named = [*runs.own_checkpoints(run, *kinds), *runs.checkpoints(run, *kinds)]
+    return next((path for path in named if which in ("best", "last", runs.step_of(path))), None)
 
 
-def _merit(folder: Path) -> tuple[float, int]:
-    """Ranks checkpoints. With equal scores the earliest wins, and without scores the latest wins."""
-    checkpoint = format.SavedCheckpoint(folder)
-    value, mode = checkpoint.about.get("value"), checkpoint.about.get("mode")
-    if value is None:
-        return 0, checkpoint.step
-    if not isinstance(value, int | float):
-        raise DamagedError(f"Checkpoint {folder} is damaged: its score is not a number.")
-    return value if mode == "max" else -value, -checkpoint.step
+def _warn_of_missing_best(run: Path, found: BestModel) -> None:
+    with suppress(FileNotFoundError, DamagedError):
+        recorded = (stored := runs.Record.read(run).best) and BestModel.from_stored(stored, run)
+        if recorded and recorded.step != found.step and runs.ranked([found, recorded])[0] is recorded:
+            warnings.warn(
+                f"The best model of {text.short_path(run)}, from step {recorded.step:,}, is no longer there. The best "
+                f"that is left is from step {found.step:,}.",
+                stacklevel=5,
+            )

@@ -20,7 +20,7 @@ from nnxfit._base.graph import KeyPath, Loaded, Types, Wanted
 from nnxfit._base.threads import FILES_AT_ONCE, in_parallel
 from nnxfit._compat import orbax_files
 from nnxfit._store import storage
-from nnxfit._store.runs import HISTORY, MANIFEST
+from nnxfit._store.runs import HISTORY, MANIFEST, is_intact, manifest_checksum
 from nnxfit._store.shards import Grid
 from nnxfit._types import Json
 
@@ -34,7 +34,7 @@ class Checksum(NamedTuple):
 
 def manifest_text(content: dict[str, Json]) -> str:
     content = json.loads(files.format_json({"format": VERSION, **content}, MANIFEST))  # as a reader will see it
-    return files.format_json({"checksum": _json_checksum(content), **content}, MANIFEST)
+    return files.format_json({"checksum": manifest_checksum(content), **content}, MANIFEST)
 
 
 def checksum_of(file: Path) -> Checksum:
@@ -54,8 +54,7 @@ class SavedCheckpoint:
         if not files.is_file(folder / MANIFEST):
             raise self._damaged(f"{MANIFEST} is missing")
         self.about = about = files.read_json(folder / MANIFEST)
-        checksum = about.pop("checksum", None)
-        intact = checksum == _json_checksum(about) or (checksum is None and about.get("format") == 1)
+        intact, checksum = is_intact(about), about.pop("checksum", None)
         try:
             require_version(about, folder / MANIFEST)
         except NewerFormatError as error:
@@ -162,10 +161,6 @@ class SavedCheckpoint:
 
     def _damaged(self, problem: str) -> DamagedError:
         return DamagedError(f"Checkpoint {self.folder} is damaged: {problem}. Restore it from a copy.")
-
-
-def _json_checksum(content: dict[str, Json]) -> int:
-    return zlib.crc32(json.dumps(content).encode())
 
 
 def _crc(path: Path) -> Checksum:

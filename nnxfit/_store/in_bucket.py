@@ -21,10 +21,9 @@ from nnxfit._base.files import DamagedError
 from nnxfit._base.threads import in_parallel
 from nnxfit._store import format
 from nnxfit._store.format import FROZEN, Checksum, SavedCheckpoint
-from nnxfit._store.runs import KINDS, MANIFEST, is_checkpoint, is_of_a_run
+from nnxfit._store.runs import JOURNAL, KINDS, MANIFEST, is_checkpoint, is_of_a_run
 from nnxfit._types import Json
 
-JOURNAL = ".unfinished.json"
 SET_ASIDE = re.compile(rf"\.(({'|'.join(KINDS)})-\d+)\.(replaced|removed)")  # by a writer on a disk
 _SECONDS_BETWEEN_GUARDS = 1.0  # far less than a takeover needs
 _DIGEST = re.compile(r"[0-9a-f]{64}")

@@ -1,42 +1,33 @@
-"""The format's version and the names of its files. Reading a run's record needs these, and must not import JAX."""
+"""Run folders: their names, their records, and which checkpoints in them are the run's own. It imports no JAX."""
 
+import json
+import math
 import os
 import posixpath
 import re
 import time
+import uuid
+import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import UnionType
 
 from nnxfit._base import buckets, checks, files
-from nnxfit._base.files import VERSION, DamagedError, Row, require_version
+from nnxfit._base.files import VERSION, DamagedError, require_version
 from nnxfit._compat import orbax_files
 from nnxfit._types import Json
 
 MANIFEST = "nnxfit.json"
+JOURNAL = ".unfinished.json"  # in a checkpoint that is being written to a bucket, or was copied from one meanwhile
 HISTORY = "metrics.jsonl"
-KINDS = ("step", "resume", "best")
-
-
-def holds_a_tree(folder: Path) -> bool:
-    return files.is_file(folder / orbax_files.TREE)
-
-
-def is_checkpoint(folder: Path) -> bool:
-    """Whether a folder in a run is a checkpoint, even a damaged one. In a bucket, it must have its manifest."""
-    return files.is_file(folder / MANIFEST) or (not files.in_bucket(folder) and holds_a_tree(folder))
-
-
-def is_of_a_run(name: str, *kinds: str) -> bool:
-    """Whether this is the name of a run's checkpoint, of one of these kinds or of any."""
-    return bool(re.fullmatch(rf"({'|'.join(kinds or KINDS)})-\d+", name))
-
-
 RECORD = "run.json"
 HPARAMS = "hparams.json"
-MAX_NAME_BYTES = 120
+KINDS = ("step", "resume", "best")
+POINTS = ("resume", "step")  # the kinds of checkpoint that a run can resume from
 ENDED = ("finished", "stopped", "pruned")  # the statuses of a run that was not cut short
+MAX_NAME_BYTES = 120
 
 _TIMESTAMP = "%Y%m%d-%H%M%S"
 _RUN_NAME = re.compile(r"(?P<log_name>.+)_(?P<timestamp>\d{8}-\d{6})(-\d+)?")
@@ -53,7 +44,10 @@ _BEST: Schema = {"metric": str | None, "value": int | float | None, "step": int,
 
 @dataclass(frozen=True)
 class BestModel:
-    """The model that a run keeps. `metric` and `value` are None where it keeps the final one unscored."""
+    """A model that a run keeps.
+
+    `metric` and `value` are None where it keeps the final one unscored. `path` is None where it has no checkpoint.
+    """
 
     metric: str | None
     value: float | None
@@ -62,10 +56,32 @@ class BestModel:
     path: Path | None
     mode: str | None
 
+    def stored(self) -> dict[str, Json]:
+        """As its manifest and the run's record hold it."""
+        return {"metric": self.metric, "value": self.value, "step": self.step, "epoch": self.epoch, "mode": self.mode}
+
+    @staticmethod
+    def from_stored(stored: dict[str, Json], source: Path) -> "BestModel":
+        return BestModel(**_typed(stored, _BEST, source), path=None)
+
+
+def merit(value: float, mode: str | None) -> float:
+    """A score as a rank: higher is better, and NaN is worst."""
+    return -math.inf if math.isnan(value) else value if mode == "max" else -value
+
+
+def ranked(models: Iterable[BestModel]) -> list[BestModel]:
+    """The best first. With equal scores the earliest wins, and without scores the latest wins."""
+
+    def order(model: BestModel) -> tuple[float, int]:
+        return (math.inf, -model.step) if model.value is None else (-merit(model.value, model.mode), model.step)
+
+    return sorted(models, key=order)
+
 
 @dataclass
 class Record:
-    """What `run.json` says of a run."""
+    """What `run.json` says of a run. The names of the fields are its keys."""
 
     log_name: str
     created: int  # nanoseconds since 1970, which orders runs where their names' local times cannot
@@ -115,12 +131,13 @@ def create(log_name: str, roots: list[Path]) -> tuple[str, int]:
             root, "Pass a ckpt_dir and a log_dir that are writable folders, or None to write nothing."
         )
     created = next_created(roots)
+    token = uuid.uuid4().hex.encode()  # tells a claim of ours whose reply was lost from that of another run
     while True:
         attempt += 1
         name, made = stem if attempt == 1 else f"{stem}-{attempt}", []
         try:
             for root in roots:
-                buckets.create(root / name / _CLAIM, b"") if files.in_bucket(root) else (root / name).mkdir()
+                buckets.create(root / name / _CLAIM, token) if files.in_bucket(root) else (root / name).mkdir()
                 made.append(root / name)
         except OSError as error:
             for folder in made:
@@ -144,13 +161,17 @@ def next_created(roots: list[Path]) -> int:
 
 
 def newest_first(root: Path, log_name: str | None = None) -> list[Path]:
-    """The run folders under `root`, or those of one `log_name`."""
+    """The run folders under `root`, or those of one `log_name`. A name that was claimed and never used is no run."""
     names = files.names_in(root)
     if log_name is None:
         found = [root / name for name in names if log_name_of(name) or files.is_file(root / name / RECORD)]
     else:
         found = [root / name for name in names if log_name_of(name) == log_name]
-    return sorted(filter(files.is_dir, found), key=created_at, reverse=True)
+    return sorted(filter(_is_used, found), key=created_at, reverse=True)
+
+
+def _is_used(folder: Path) -> bool:
+    return files.is_file(folder / RECORD) or any(not name.startswith(".") for name in files.names_in(folder))
 
 
 def link(target: Path, folder: Path) -> str:
@@ -172,48 +193,70 @@ def follow(link: str | None, folder: Path) -> Path | None:
     return folder
 
 
-def find_run(given: Path) -> Path:
-    """The run that a path is or lies in, or the newest run of a root."""
-    inside = is_of_a_run(given.name) or files.is_file(given)
-    for folder in (given, *given.parents[: 2 * inside]):
-        if files.is_file(folder / RECORD):
-            return folder
-    for folder in newest_first(given):
-        if files.is_file(folder / RECORD):
-            return folder
-    raise FileNotFoundError(f"No run at {given}: expected a folder with {RECORD}, or a root of such folders.")
-
-
-def find_history(folder: Path, record: Record, log_dir: Path | None = None) -> list[Row]:
-    """The history of the run that has this record in `folder`. Its logs are at `log_dir`, or where the record says."""
-    logs, ckpt_dir = (follow(link, folder) for link in (record.log_dir, record.ckpt_dir))
-    for path in (place / HISTORY for place in (logs, log_dir, folder, ckpt_dir) if place):
-        if files.is_file(path) and (rows := files.read_rows(path)):
-            return rows
-    for point in checkpoints(ckpt_dir, "resume", "step") if ckpt_dir else ():
-        from nnxfit._store.format import SavedCheckpoint
-
-        with suppress(DamagedError):
-            return SavedCheckpoint(point).history()
-    return []
-
-
-def find_hparams(record: Record, log_dir: Path | None) -> dict[str, Json] | None:
-    """The run's hparams. Format 1 has them only in the logs."""
-    if record.hparams is None and log_dir and files.is_file(log_dir / HPARAMS):
-        with suppress(DamagedError):
-            return files.read_json(log_dir / HPARAMS)
-    return record.hparams
-
-
 def log_name_of(folder_name: str) -> str | None:
     return match["log_name"] if (match := _RUN_NAME.fullmatch(folder_name)) else None
 
 
+def holds_a_tree(folder: Path) -> bool:
+    return files.is_file(folder / orbax_files.TREE)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether a folder in a run is a checkpoint, even a damaged one. In a bucket, it must have its manifest."""
+    if files.is_file(folder / MANIFEST):
+        return True
+    return not files.in_bucket(folder) and holds_a_tree(folder) and not files.is_file(folder / JOURNAL)
+
+
+def is_of_a_run(name: str, *kinds: str) -> bool:
+    """Whether this is the name of a run's checkpoint, of one of these kinds or of any."""
+    return bool(re.fullmatch(rf"({'|'.join(kinds or KINDS)})-\d+", name))
+
+
 def checkpoints(run: Path, *kinds: str) -> list[Path]:
-    """A run's checkpoints of the given kinds, from the highest step down."""
+    """The checkpoints with the names of these kinds, from the highest step down. Some may be the user's."""
     found = [run / name for name in files.names_in(run) if is_of_a_run(name, *kinds) and is_checkpoint(run / name)]
     return sorted(found, key=lambda p: (step_of(p), -kinds.index(p.name.partition("-")[0])), reverse=True)
+
+
+def own_checkpoints(run: Path, *kinds: str) -> list[Path]:
+    """As `checkpoints`, without those that somebody else has saved or copied there."""
+    return list(filter(is_own, checkpoints(run, *kinds)))
+
+
+def signature(created: int, name: str) -> dict[str, Json]:
+    """What a run adds to the manifest of its checkpoint `name`, to know it from a copy."""
+    return {"run": created, "name": name}
+
+
+def is_own(checkpoint: Path) -> bool:
+    """Whether the run wrote this checkpoint, under this name. One that is damaged is judged by its name."""
+    kind, step = checkpoint.name.partition("-")[0], step_of(checkpoint)
+    if checkpoint.name != checkpoint_name(kind, step):
+        return False
+    try:
+        about = files.read_json(checkpoint / MANIFEST)
+    except FileNotFoundError:
+        return holds_a_tree(checkpoint) and orbax_files.is_marked_by_us(checkpoint)
+    except DamagedError:
+        return True
+    if not is_intact(about):
+        return True
+    if "run" in about:
+        return about["name"] == checkpoint.name and recorded_time(checkpoint.parent) in (about["run"], None)
+    # Format 2 may lack the signature. `save_ckpt` writes neither a score nor a resume point.
+    return about.get("step") == step and ("metric" in about if kind == "best" else about.get("kind") == "resume")
+
+
+def is_intact(manifest: dict[str, Json]) -> bool:
+    """Whether a manifest has its checksum. In format 1 it may have none."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    checksum = manifest.get("checksum")
+    return checksum == manifest_checksum(content) or (checksum is None and manifest.get("format") == 1)
+
+
+def manifest_checksum(content: dict[str, Json]) -> int:
+    return zlib.crc32(json.dumps(content).encode())
 
 
 def checkpoint_name(kind: str, step: int) -> str:
@@ -224,10 +267,21 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def created_at(run: Path) -> int:
+def recorded_time(run: Path) -> int | None:
+    """`Record.created`, if it can be read."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError, IsADirectoryError, DamagedError):
         if isinstance(created := files.read_json(run / RECORD).get("created"), int):
             return created
+    return None
+
+
+def created_at(run: Path) -> int:
+    if (created := recorded_time(run)) is not None:
+        return created
+    for point in checkpoints(run, *POINTS):
+        with suppress(OSError, DamagedError):
+            if is_intact(about := files.read_json(point / MANIFEST)) and "run" in about:
+                return about["run"]
     changed = time.time_ns() if files.in_bucket(run) else run.stat().st_mtime_ns
     # Whatever damaged the record may have touched the folder, but the run is no newer than its name.
     with suppress(ValueError, OverflowError):

@@ -9,9 +9,10 @@ from typing import Any
 
 from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import VERSION, DamagedError, PathLike, as_path, require_version
+from nnxfit._base.period import Period, stored_name
+from nnxfit._run.best import Best
 from nnxfit._run.fit import fit
-from nnxfit._run.load_run import load_run
-from nnxfit._run.run import Run
+from nnxfit._run.run import Run, load_run
 from nnxfit._store import locks, runs
 from nnxfit._sweep.settings import Setting, differences, expand
 from nnxfit._sweep.table import Sweep, describe, outcome
@@ -119,7 +120,7 @@ def fit_arguments_from(built: object) -> dict[str, Any]:
 
 
 def _train(build: Build, hparams: Setting, log_name: str, shared: dict[str, Any], earlier: Path | None) -> Run:
-    resume = bool(earlier and runs.checkpoints(earlier, "resume", "step"))
+    resume = bool(earlier and runs.own_checkpoints(earlier, *runs.POINTS))
     arguments = shared | fit_arguments_from(build(dict(hparams)))
     arguments.update(log_name=log_name, hparams=hparams, seed=hparams["seed"], resume=resume)
     with suppress(FloatingPointError):  # the run's record says that it diverged
@@ -143,7 +144,7 @@ def _ended(folder: Path | None, *, warn: bool = False) -> Run | None:
 
 def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
     """Keeps the runs of another job from passing as done, as far as names and shapes can tell."""
-    ours = {key: repr(fit_arguments[key]) for key in _MUST_STAY if key in fit_arguments}
+    ours = {key: _stored(fit_arguments[key]) for key in _MUST_STAY if key in fit_arguments}
     for key in ("build", "loss_fn", "eval_step"):
         if (function := fit_arguments.get(key)) is not None:
             ours[key] = getattr(function, "__name__", type(function).__name__)
@@ -162,3 +163,10 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
             f"The sweep in {text.short_path(root)} was run with {content.get('arguments')}, and this call has {ours}. "
             "Pass another name=, or make these arguments settings."
         )
+
+
+def _stored(argument: object) -> str:
+    """How `sweep.json` names an argument. A later call compares this text, so it must never change."""
+    if isinstance(argument, Best):
+        return f"Best(metric={argument.metric!r}, mode={argument.mode!r}, keep={argument.keep})"
+    return stored_name(argument) if isinstance(argument, Period) else repr(argument)

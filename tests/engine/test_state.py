@@ -23,6 +23,7 @@ from helpers import (
 
 import nnxfit
 from nnxfit import Callback, Period
+from nnxfit._engine import guard
 from nnxfit._engine.layout import Layout
 
 DATA = blobs(50)
@@ -87,7 +88,13 @@ def test_the_users_own_reference_works_in_a_callback_and_in_a_loader():
     assert_same(model, plain, 1e-5)
 
 
-def test_a_loader_may_keep_arrays_of_the_model():
+@pytest.mark.parametrize("state", ["kept", "donated", "donated on an untested Python"])
+def test_a_loader_may_keep_arrays_of_the_model(state, monkeypatch):
+    if state != "kept":
+        monkeypatch.setattr(guard, "_MOST_BYTES_KEPT", 0)
+    if "untested" in state:
+        monkeypatch.setattr("nnxfit._engine.state.COUNTS_ARE_TESTED", False)
+        monkeypatch.setattr("nnxfit._engine.state.sys", None)
     model, kept = Net(), []
 
     def loader():
@@ -126,6 +133,22 @@ def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
     assert_same(run.model, bare_fit(Net(), BATCHES, None, optax.sgd(0.1), num_epochs=3).model, 1e-6)
 
 
+def test_whoever_reads_the_history_cannot_change_it():
+    def eval_step(model, batch):
+        return {"accuracy": 1.0, "counts": nnxfit.metrics.confusion_matrix(model(batch[0]), batch[1])}
+
+    def meddle(run):
+        for row in run.history:
+            row["test/counts"][0].clear()
+            row.clear()
+        run.history.append({})
+        run.metrics["test/counts"][0].clear()
+
+    options = {"num_epochs": 3, "eval_step": eval_step}
+    run = quiet_fit(Net(), DATA, DATA, callbacks=[Callback(meddle, every=1)], **options)
+    assert run.history == nnxfit.load_run(run.ckpt_dir).history == bare_fit(Net(), DATA, DATA, **options).history
+
+
 def test_a_run_is_read_only():
     run = bare_fit(Net(), DATA, num_epochs=1)
     for name in ("status", "epoch", "history", "step", "best"):
@@ -150,3 +173,10 @@ def test_blocks_are_small_where_shapes_alternate_and_large_for_long_runs(form, m
     assert {slots for _, slots in blocks[4:20]} == {4} and blocks[-1][1] >= 64
     plain_loop(plain, optax.sgd(0.1), batches)
     assert_same(run.model, plain, 1e-4)
+
+
+def test_an_integer_that_the_device_cannot_hold_is_named():
+    model = Net()
+    model.tokens_seen = nnx.Variable(np.array([3_000_000_000]))
+    with pytest.warns(UserWarning, match="tokens_seen holds the integer 3000000000"):
+        bare_fit(model, DATA, num_epochs=1)

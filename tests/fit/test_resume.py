@@ -33,7 +33,6 @@ from helpers import (
 from nnxfit import Best, Callback, Checkpoint, EarlyStop, Period, gradient_step, load_ckpt, load_run, metrics
 from nnxfit._base.period import Progress
 from nnxfit._run import checkpointer
-from nnxfit._run.state import Boundary
 
 DATA, TEST = blobs(50), blobs(30, seed=1)
 
@@ -333,10 +332,18 @@ def test_slow_saves_are_spaced_to_a_small_share_of_the_run():
             saved.append(now[0])
             now[0] += 4
 
-    saver = Slow(SimpleNamespace(ckpt_dir=Path()), None, dict, None, 0, keeps_last=False, clock=lambda: now[0])
+    saver = Slow(
+        store=SimpleNamespace(ckpt_dir=Path()),
+        best=None,
+        copier=None,
+        identity=dict,
+        periodic=None,
+        keeps_last=False,
+        clock=lambda: now[0],
+    )
     while now[0] < 3000:
         now[0] += 30
-        saver.save_if_due(Boundary(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), 1, 0, {}, None), None)
+        saver.save_if_due(Progress(seconds=now[0] - 30), Progress(seconds=now[0]), None, is_last=False)
     assert 0.02 < 4 * len(saved) / now[0] < 0.05
 
 

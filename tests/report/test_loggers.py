@@ -16,7 +16,7 @@ from helpers import Crash, Net, bare_fit, blobs, crash_at, python, quiet_fit, sc
 
 import nnxfit
 from nnxfit import Callback, Checkpoint, Period
-from nnxfit._compat.log_files import records
+from nnxfit._compat.trackers import records
 from nnxfit._report import tracker, user
 from nnxfit._report.series import Names
 from nnxfit.loggers import MLflow, WandB

@@ -31,11 +31,15 @@ def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("project")
     return root, [
         train(
-            rate, hparams={"opt": {"lr": rate}, "name": "\x1b[2J$\\x$", "sizes": [1, 2]}, best=nnxfit.Best("loss"),
-            log_name=f"_{i}", ckpt_dir=root / "checkpoints" / below, log_dir=root / "logs" / below,
+            rate,
+            hparams={"opt": {"lr": rate}, "name": "\x1b[2J$\\x$", "sizes": [1, 2]},
+            best=nnxfit.Best("loss"),
+            log_name=f"_{i}",
+            ckpt_dir=root / "checkpoints" / below,
+            log_dir=root / "logs" / below,
         )
         for i, (rate, below) in enumerate(zip(RATES, ("", "", "sweep"), strict=True))
-    ]  # fmt: skip
+    ]
 
 
 def test_the_rows_say_what_the_runs_were(project):
@@ -97,6 +101,12 @@ def test_a_live_run_and_a_killed_one_show_how_far_they_came():
     seen += list_runs("copy").rows
     assert [(row["status"], row["steps"]) for row in seen] == [("running", 6), ("killed", 6)]
     assert {row["best"] for row in seen} == {max(row["test/accuracy"] for row in run.history[:2])}
+    killed = nnxfit.load_run("copy/checkpoints")
+    assert (killed.status, killed.step, killed.epoch) == ("killed", 6, seen[1]["epoch"])
+    assert (killed.best.value, killed.best.step) == (
+        seen[1]["best"],
+        seen[1]["best_step"],
+    ) and killed.best.path.is_dir()
 
 
 def test_damaged_and_foreign_folders_hide_no_run(project, capsys):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from helpers import Net, bare_fit, blobs, python
 
-from nnxfit._compat.log_files import records
+from nnxfit._compat.trackers import records
 from nnxfit._report.loggers import Status
 from nnxfit._report.mlflow import MLflowRun
 from nnxfit._report.series import Names, histogram_of

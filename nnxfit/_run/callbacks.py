@@ -1,19 +1,25 @@
-"""The user's own callbacks."""
+"""The user's callbacks and early stopping, and their states in a resume point."""
 
 import base64
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import jax
 import numpy as np
 
 from nnxfit._base import checks
-from nnxfit._base.period import Period, as_period
+from nnxfit._base.period import Period, Progress, as_period, reached
 from nnxfit._compat.classes import instance_of
 from nnxfit._engine.engine import Engine
-from nnxfit._run.actions import Action, Stage
+from nnxfit._run.actions import Action, Boundary
+from nnxfit._run.criterion import Criterion, check_settings
+from nnxfit._run.resume_point import progress_from_list, progress_to_list
 from nnxfit._run.run import Run, prune
-from nnxfit._run.state import Boundary
+from nnxfit._run.watch import Watch, Watcher
+from nnxfit._store.runs import merit
 from nnxfit._types import Json
 
 MAX_STATE_DEPTH = 32
@@ -56,13 +62,69 @@ class Callback:
             raise TypeError("A callback with state needs both state_dict() and load_state_dict(state).")
 
 
-class CallUser(Action):
-    stage = Stage.CALLBACK
+@dataclass(frozen=True, kw_only=True)
+class EarlyStop:
+    """Stops the run when a metric has not improved for `patience`. It checks each time the metric is measured.
 
+    Attributes:
+        patience: a `Period`, or a number of epochs.
+        metric: a metric's name, as for `Best`. None means the metric that picks the best model.
+        mode: "min" or "max". None takes it from `Best` or from the name.
+        min_delta: a change counts as an improvement only if it is larger than this.
+
+    >>> from nnxfit import EarlyStop, fit
+    >>> model, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), (np.eye(2), np.arange(2))
+    >>> run = fit(model, data, data, optax.sgd(0.0), callbacks=[EarlyStop(patience=2)], progress=False)
+    >>> run.status, run.best.epoch, run.epoch
+    ('stopped', 1, 3)
+    """
+
+    patience: Period | int
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        as_period("patience", self.patience)
+        check_settings(self.metric, self.mode)
+        if not self.min_delta >= 0:
+            raise ValueError(f"min_delta must be 0 or more, in either mode, got {self.min_delta}.")
+
+
+def start_callbacks(
+    callbacks: Sequence[object],
+    criteria: Mapping[EarlyStop, Criterion],
+    run: Run,
+    engine: Engine,
+    saved: Mapping[str, Json],
+) -> list[Action]:
+    """The actions, each with its state from `saved`. Early stops come last, so that they see what the others log."""
+    seen: Counter[str] = Counter()
+
+    def key_and_state(kind: str) -> tuple[str, Json]:
+        """Resume points hold these keys, so they must never change."""
+        seen[kind] += 1
+        return (key := f"{kind} {seen[kind]}"), saved.get(key)
+
+    actions: list[Action] = []
+    for each in callbacks:
+        if isinstance(each, Callback):
+            name = getattr(each.fn, "__name__", type(each.fn).__name__)
+            actions.append(_CallUser(each, run, engine, *key_and_state(f"callback {name}")))
+        elif isinstance(each, Watch):
+            actions.append(Watcher(each, engine, *key_and_state("watch")))
+    stops = [each for each in callbacks if isinstance(each, EarlyStop)]
+    return actions + [_StopEarly(each, criteria[each], run, *key_and_state("early stop")) for each in stops]
+
+
+class _CallUser(Action):
     def __init__(self, callback: Callback, run: Run, engine: Engine, key: str, saved: Json) -> None:
-        self.key, self._fn, self._run, self._engine = key, callback.fn, run, engine
+        self.key = key
         self.every = as_period("every", callback.every)
         self.after = None if callback.after is None else as_period("after", callback.after)
+        self._fn = callback.fn
+        self._run = run
+        self._engine = engine
         if saved is not None and hasattr(self._fn, "load_state_dict"):
             self._fn.load_state_dict(_decode(saved))
 
@@ -78,6 +140,32 @@ class CallUser(Action):
 
     def state(self) -> Json:
         return saved_state(self._fn)
+
+
+class _StopEarly(Action):
+    def __init__(self, stop: EarlyStop, criterion: Criterion, run: Run, key: str, saved: Json) -> None:
+        self.key = key
+        self._stop = stop
+        self._criterion = criterion
+        self._run = run
+        # The best value as a rank, and how far the run was then.
+        self._merit = float(saved[0]) if saved else -math.inf
+        self._improved_at = progress_from_list(saved[1]) if saved else Progress()
+        self._batches_then = int(saved[2]) if saved else 0
+
+    def act(self, at: Boundary) -> None:
+        if (value := self._criterion.read(at.row)) is None:
+            return
+        if (new := merit(value, self._criterion.mode)) > self._merit + self._stop.min_delta:
+            self._merit, self._improved_at, self._batches_then = new, at.done, at.batches
+            return
+        # Patience in epochs counts from the step of the last improvement, not from the start of that epoch.
+        done = at.done._replace(epochs=at.done.epochs - (at.batches < self._batches_then))
+        if reached(as_period("patience", self._stop.patience), done, since=self._improved_at):
+            self._run.stop()
+
+    def state(self) -> Json:
+        return [self._merit, progress_to_list(self._improved_at), self._batches_then]
 
 
 def saved_state(fn: object) -> Json:
