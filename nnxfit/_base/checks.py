@@ -1,7 +1,9 @@
-"""Checks of plain arguments, with errors that state the rule and the value received."""
+"""Checks of plain arguments and of extras, with errors that state the rule and the value received."""
 
+import importlib
 import math
 import numbers
+from types import ModuleType
 
 
 def whole(name: str, value: float, minimum: int = 1) -> int:
@@ -43,6 +45,16 @@ def model(value: object, call: str) -> None:
             f"model must be an instance of nnx.Module, got {brief(value)}. The order is {call}. "
             "Several networks go in one module, such as nnx.Dict(generator=..., critic=...)."
         )
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports a library that one of nnxfit's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"Cannot import {module} ({error}). It comes with nnxfit's extra {extra!r}: pip install 'nnxfit[{extra}]'."
+        ) from error
 
 
 def brief(value: object) -> str:

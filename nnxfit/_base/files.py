@@ -15,9 +15,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
-from nnxfit._base import buckets
+from nnxfit._base import buckets, checks
 from nnxfit._base.threads import in_parallel
 from nnxfit._types import Json
 
@@ -70,15 +69,11 @@ def as_path(name: str, value: PathLike) -> Path:
             f"{name} must be a local path, or a string that starts with s3:// or gs://, got {value!r}. pathlib.Path "
             "drops a slash from a URL."
         )
-    try:
-        from upath import UPath
-
-        __import__(_SCHEMES[url[1]])
-    except ImportError as error:
-        raise ImportError(f"{name} is in a bucket, which needs nnxfit's extra 'buckets': {error}.") from None
+    upath = checks.import_extra("upath", extra="buckets")
+    checks.import_extra(_SCHEMES[url[1]], extra="buckets")
     check_url(name, str(value))
     # Other processes write there too, so a remembered listing would be wrong.
-    return cast(Path, UPath(value, use_listings_cache=False))
+    return upath.UPath(value, use_listings_cache=False)
 
 
 def check_url(name: str, part: str) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from nnxfit._base import checks
 from nnxfit._base.files import PathLike, Row
 from nnxfit._base.text import printable, some
 
@@ -74,11 +75,7 @@ def draw_runs(histories: Mapping[str, list[Row]], metrics: Sequence[str], path: 
 @contextmanager
 def figure(path: PathLike | None, panels: int = 1, size: tuple[float, float] = (4.2, 3.2)) -> Iterator["Figure"]:
     """Gives a figure with `panels` axes to draw on, and saves it to `path` if there is one."""
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Plots need matplotlib: install nnxfit with its extra `plot`.") from error
-
+    pyplot = checks.import_extra("matplotlib.pyplot", extra="plot")
     columns = min(panels, 3)
     rows = -(-panels // columns)
     drawn = pyplot.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")

@@ -20,7 +20,7 @@ from nnxfit._compat.trackers import drop_mlflow_exit_hook, mlflow_default_experi
 from nnxfit._report.hparams import flat
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Names, Point
-from nnxfit._report.tracker import RunInfo, import_extra
+from nnxfit._report.tracker import RunInfo
 
 _STATUSES = {"finished": "FINISHED", "stopped": "FINISHED", "pruned": "KILLED", "interrupted": "KILLED"}
 _MAX_NAME_BYTES = 240
@@ -59,7 +59,7 @@ class MLflow:
     tags: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
-        import_extra("mlflow")
+        checks.import_extra("mlflow", extra="mlflow")
         kinds = {"experiment": str, "tracking_uri": str | os.PathLike, "name": str, "tags": Mapping}
         for argument, kind in kinds.items():
             if (value := getattr(self, argument)) is not None and not isinstance(value, kind):  # type: ignore[arg-type]
@@ -74,7 +74,7 @@ class MLflowRun:
     """It has a client of its own, and leaves MLflow's active run alone."""
 
     def __init__(self, settings: MLflow, info: RunInfo) -> None:
-        self._mlflow = import_extra("mlflow")
+        self._mlflow = checks.import_extra("mlflow", extra="mlflow")
         self._settings = settings
         self._info = info
         self._current_uri = self._mlflow.get_tracking_uri()

@@ -1,12 +1,10 @@
 """Feeding an experiment tracker from a thread, so that a slow or broken one never holds the run up."""
 
-import importlib
 import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NamedTuple, Protocol
 
 from nnxfit._base.files import Row
@@ -44,13 +42,6 @@ class TrackerRun(Protocol):
 
     def drop_exit_hook(self) -> None:
         """Keeps the tracker's library from waiting when the process exits. It must not wait itself."""
-
-
-def import_extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"This logger needs nnxfit's extra {name!r}: {error}.") from error
 
 
 class Tracker(Series):

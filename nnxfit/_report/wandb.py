@@ -13,7 +13,7 @@ from nnxfit._base import checks
 from nnxfit._compat.trackers import drop_wandb_exit_hook, last_offline_step, wandb_session
 from nnxfit._report.loggers import Status
 from nnxfit._report.series import Histogram, Media, Names, Point
-from nnxfit._report.tracker import RunInfo, import_extra
+from nnxfit._report.tracker import RunInfo
 from nnxfit._store.runs import ENDED
 
 _SET_BY_FIT = ("id", "resume", "reinit", "config")
@@ -38,7 +38,7 @@ class WandB:
     """
 
     def __init__(self, project: str | None = None, **options: object) -> None:
-        known = inspect.signature(import_extra("wandb").init).parameters
+        known = inspect.signature(checks.import_extra("wandb", extra="wandb").init).parameters
         if project is not None and not isinstance(project, str):
             raise TypeError(
                 f"project must be a name, got {checks.brief(project)}. To use your own W&B run, pass it directly in "
@@ -60,7 +60,7 @@ class WandBRun:
     """
 
     def __init__(self, settings: WandB, info: RunInfo) -> None:
-        self._wandb = import_extra("wandb")
+        self._wandb = checks.import_extra("wandb", extra="wandb")
         self._options = settings.options
         self._info = info
         self._names = Names(_accepted, ["epoch", "status"])

@@ -1,19 +1,17 @@
 """Safetensors files, alone or split over several by an index. A model's arrays are named by their dotted paths."""
 
-import importlib
 import json
 import os
 import tempfile
 import zlib
 from pathlib import Path
-from types import ModuleType
 from urllib.parse import unquote
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxfit._base import buckets, devices, files, text
+from nnxfit._base import buckets, checks, devices, files, text
 from nnxfit._base.files import VERSION, DamagedError, require_version
 from nnxfit._base.graph import KeyPath, Loaded, Types, Wanted
 from nnxfit._types import Json, Node, Shape
@@ -25,13 +23,6 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
 _DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E"})
-
-
-def from_extra(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"This needs {error.name}, from an extra: pip install 'nnxfit[pretrained]'.") from error
 
 
 def parts(index: Path) -> list[str]:
@@ -71,7 +62,7 @@ class TensorFiles:
 
 
 def _open(path: Path) -> Node:
-    library = from_extra("safetensors")
+    library = checks.import_extra("safetensors", extra="pretrained")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         local = path
         if files.in_bucket(path):
@@ -102,7 +93,7 @@ def write(path: Path, arrays: dict[KeyPath, np.ndarray], about: dict[str, Json])
         raise ValueError(f"Cannot write {path.name}: {text.some(odd)}. Save to a folder, which takes every dtype.")
     checksums = {name: _checksum(array) for name, array in named.items()}
     metadata = {"nnxfit": files.format_json({"format": VERSION, **about, "crc32": checksums}, path.name)}
-    library = from_extra("safetensors.numpy")
+    library = checks.import_extra("safetensors.numpy", extra="pretrained")
     if files.in_bucket(path):
         files.write_atomically(path, library.save(named, metadata))
         return

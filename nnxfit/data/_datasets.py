@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING
 import jax
 import numpy as np
 
+from nnxfit._base import checks
 from nnxfit._base.files import DamagedError, PathLike, local_path
 from nnxfit._base.text import some
 from nnxfit._types import Data, RawItem
@@ -203,11 +204,7 @@ def load(
     Downloading and preparing dataset ...
     [1, 4]
     """
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise ImportError("nnxfit.data.load needs TFDS: install nnxfit with its extra `tfds`.") from error
-
+    tfds = checks.import_extra("tensorflow_datasets", extra="tfds")
     try:
         builder = _prepared(tfds, name, data_dir, download)
         parts = [_read_tfds(tfds, builder, each) for each in ([split] if isinstance(split, str) else split)]

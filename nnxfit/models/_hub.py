@@ -67,7 +67,8 @@ class Repository:
         """The file on this machine, or None if the model has no such file."""
         if self._folder is not None:
             return self._folder / name if (self._folder / name).is_file() else None
-        hub, errors = map(tensor_files.from_extra, ("huggingface_hub", "huggingface_hub.errors"))
+        hub = checks.import_extra("huggingface_hub", extra="pretrained")
+        errors = checks.import_extra("huggingface_hub.errors", extra="pretrained")
         try:
             return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
@@ -89,7 +90,7 @@ class Repository:
         """The file's path in the cache, a marker if the cache knows that there is no such file, or None."""
         if self._folder is not None:
             return None
-        hub = tensor_files.from_extra("huggingface_hub")
+        hub = checks.import_extra("huggingface_hub", extra="pretrained")
         return hub.try_to_load_from_cache(self.name, name, revision=self._revision)
 
 
