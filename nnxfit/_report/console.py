@@ -27,11 +27,11 @@ class Console(Reporter):
     def __init__(self, facts: Mapping[str, str], epochs: int | None, sets: list[str]) -> None:
         self._facts, self._epochs, self._sets = facts, epochs, sets
         self._bar: tqdm | None = None
-        self._status = self._mark = self._first = Status()
+        self._mark = self._first = Status()
         self._rate = self._said_at = 0.0
 
     def start(self, status: Status) -> None:
-        self._status = self._mark = self._first = status
+        self._mark = self._first = status
         resuming = {"resuming": f"at step {status.done.steps:,} (epoch {status.epoch})"} if status.done.steps else {}
         self._say("\n".join(f"{name:<12}{printable(fact)}" for name, fact in {**self._facts, **resuming}.items()))
         if status.status == "running" and _redraws(sys.stdout):
@@ -40,22 +40,19 @@ class Console(Reporter):
                 total=1.0, initial=status.fraction, bar_format=layout, file=sys.stdout, leave=False, dynamic_ncols=True
             )
 
-    def update(self, status: Status) -> None:
-        self._status = status
-
-    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
-        self._redraw(means)
+    def log_recent(self, status: Status, step: int, means: Mapping[str, float]) -> None:
+        self._redraw(status, means)
         if self._bar is None and time.monotonic() - self._said_at >= _SECONDS_BETWEEN_LINES_IN_A_LOG:
-            self._say(f"{self._epoch()}  step {step:,}  {self._status.fraction:.0%}  {self._pace(means)}")
+            self._say(f"{self._epoch(status)}  step {step:,}  {status.fraction:.0%}  {self._pace(status, means)}")
 
-    def log(self, row: Row) -> None:
+    def log(self, status: Status, row: Row) -> None:
         shown = {k: v for k, v in row.items() if k.partition("/")[0] in self._sets and not isinstance(v, list)}
         if not shown:
             return
         values = "  ".join(f"{printable(k)} {number(v)}" for k, v in shown.items() if "learning_rate" not in k)
-        is_best = (best := self._status.best) is not None and best.step == row["step"] and best.value is not None
-        self._say(f"{self._epoch()}  step {row['step']:,}  {values}{'  * best' * is_best}")
-        self._redraw({k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")})
+        is_best = (best := status.best) is not None and best.step == row["step"] and best.value is not None
+        self._say(f"{self._epoch(status)}  step {row['step']:,}  {values}{'  * best' * is_best}")
+        self._redraw(status, {k.removeprefix("train/"): v for k, v in shown.items() if k.startswith("train/")})
 
     def finish(self, status: Status) -> None:
         if self._bar is not None:
@@ -84,21 +81,21 @@ class Console(Reporter):
             lines.append("To go on, make the same call with resume=True.")
         self._say("\n".join(lines))
 
-    def _redraw(self, recent: Mapping[str, float]) -> None:
+    def _redraw(self, status: Status, recent: Mapping[str, float]) -> None:
         if self._bar is not None:
-            self._bar.set_description_str(self._epoch(), refresh=False)
-            self._bar.set_postfix_str(self._pace(recent), refresh=False)
-            self._bar.update(max(self._status.fraction - self._bar.n, 0))
+            self._bar.set_description_str(self._epoch(status), refresh=False)
+            self._bar.set_postfix_str(self._pace(status, recent), refresh=False)
+            self._bar.update(max(status.fraction - self._bar.n, 0))
 
-    def _epoch(self) -> str:
-        epoch = self._status.epoch
+    def _epoch(self, status: Status) -> str:
+        epoch = status.epoch
         return f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}" if self._epochs else f"epoch {epoch}"
 
-    def _pace(self, recent: Mapping[str, float]) -> str:
-        seconds = _seconds_at_work(self._status) - _seconds_at_work(self._mark)
+    def _pace(self, status: Status, recent: Mapping[str, float]) -> str:
+        seconds = _seconds_at_work(status) - _seconds_at_work(self._mark)
         if seconds >= 1 or self._mark is self._first:
-            self._rate = (self._status.done.samples - self._mark.done.samples) / max(seconds, 1e-9)
-            self._mark = self._status
+            self._rate = (status.done.samples - self._mark.done.samples) / max(seconds, 1e-9)
+            self._mark = status
         rates = [f"lr {value:.2e}" for name, value in recent.items() if name.startswith("learning_rate")]
         metrics = [f"{printable(k)} {number(v)}" for k, v in recent.items() if not k.startswith("learning_rate")]
         return ", ".join([*metrics[:_METRICS_IN_THE_BAR], *rates, f"{self._rate:,.0f} ex/s"])

@@ -41,16 +41,13 @@ class Reporter:
     def start(self, status: Status) -> None:
         """Called before the first step."""
 
-    def update(self, status: Status) -> None:
-        """Called before each row and each `log_recent`."""
-
-    def log(self, row: Row) -> None:
+    def log(self, status: Status, row: Row) -> None:
         """Gets a finished row. A run that resumes with no steps left may log its last step again, to add to it."""
 
-    def log_step(self, row: Row, media: Mapping[str, "Media"]) -> None:
+    def log_step(self, status: Status, row: Row, media: Mapping[str, "Media"]) -> None:
         """Gets a row with its step's images, histograms and text. The row may have only the step and the epoch."""
 
-    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
+    def log_recent(self, status: Status, step: int, means: Mapping[str, float]) -> None:
         """Gets the training metrics since the last such call, a few times a second."""
 
     def finish(self, status: Status) -> None:
@@ -70,20 +67,15 @@ class Reporters:
         row = {"step": status.done.steps, "epoch": status.epoch, **values}
 
         def tell(reporter: Reporter) -> None:
-            reporter.update(status)
             if values:
-                reporter.log(dict(row))
+                reporter.log(status, dict(row))
             if values or media:
-                reporter.log_step(dict(row), media)
+                reporter.log_step(status, dict(row), media)
 
         self._tell(tell)
 
     def log_recent(self, status: Status, step: int, means: Mapping[str, float]) -> None:
-        def tell(reporter: Reporter) -> None:
-            reporter.update(status)
-            reporter.log_recent(step, means)
-
-        self._tell(tell)
+        self._tell(lambda reporter: reporter.log_recent(status, step, means))
 
     def finish(self, status: Status) -> None:
         """The other processes may be gone."""

@@ -35,7 +35,7 @@ class JsonFiles(Reporter):
         if self._rows or status.status == "running":
             self._write_all()
 
-    def log(self, row: Row) -> None:
+    def log(self, status: Status, row: Row) -> None:
         adds_to_last = bool(self._rows) and self._rows[-1]["step"] == row["step"]
         self._rows.append(self._rows.pop() | row if adds_to_last else row)
         if adds_to_last or not self._path.exists():  # the logs may be deleted while a run goes on

@@ -81,7 +81,6 @@ class Series(Reporter):
     """A logger that turns rows, recent means and the status into points, for its subclass to write."""
 
     def __init__(self) -> None:
-        self._status = Status()
         self._names = Names(lambda name, taken: printable(name), numbered=False)
         self._live_at = -math.inf
         self._mark = (0, 0.0)  # the examples and the seconds at the last row
@@ -92,13 +91,11 @@ class Series(Reporter):
     def start(self, status: Status) -> None:
         self._mark = (status.done.samples, 0.0)
 
-    def update(self, status: Status) -> None:
-        self._status = status
-
-    def log_step(self, row: Row, media: Mapping[str, Media]) -> None:
+    def log_step(self, status: Status, row: Row, media: Mapping[str, Media]) -> None:
         point = self.point_of(row)
-        own = {"train/examples_per_second": self._throughput()} if any(k.startswith("train/") for k in row) else {}
-        if (best := self._status.best) and best.metric and best.metric in row and best.value is not None:
+        has_trained = any(name.startswith("train/") for name in row)
+        own = {"train/examples_per_second": self._throughput(status)} if has_trained else {}
+        if (best := status.best) and best.metric and best.metric in row and best.value is not None:
             own["metric/" + best.metric.split("/", 1)[-1]] = best.value
         point.scalars.update({self._names.of(name, "own"): value for name, value in own.items()})
         for name, item in media.items():
@@ -106,7 +103,7 @@ class Series(Reporter):
             point.media[self._names.of(name, type(item).__name__)] = shown
         self.write(point)
 
-    def log_recent(self, step: int, means: Mapping[str, float]) -> None:
+    def log_recent(self, status: Status, step: int, means: Mapping[str, float]) -> None:
         if time.monotonic() - self._live_at >= _SECONDS_BETWEEN_LIVE_POINTS:
             self._live_at = time.monotonic()
             scalars = {self._names.of(f"live/{name}", "own"): float(value) for name, value in means.items()}
@@ -125,10 +122,9 @@ class Series(Reporter):
                 point.media[self._names.of(name, "array")] = _shaded(array) if array.ndim == 2 else histogram_of(array)
         return point
 
-    def _throughput(self) -> float:
+    def _throughput(self, status: Status) -> float:
         """Examples a second since the last row, over the time spent stepping and waiting for data."""
-        timing = self._status.timing
-        now = (self._status.done.samples, timing.get("stepping", 0) + timing.get("waiting for data", 0))
+        now = (status.done.samples, status.timing.get("stepping", 0) + status.timing.get("waiting for data", 0))
         (samples, seconds), self._mark = self._mark, now
         return (now[0] - samples) / max(now[1] - seconds, 1e-9)
 

@@ -108,9 +108,9 @@ class UserLogger(Reporter):
         self._started, info = time.monotonic(), self._info
         self._call("on_start", {"id": info.id, "name": info.name, "hparams": info.hparams, "step": status.done.steps})
         for row in self._history:
-            self.log(row)
+            self.log(status, row)
 
-    def log(self, row: Row) -> None:
+    def log(self, status: Status, row: Row) -> None:
         step = row["step"]
         if step not in self._missed and step <= self._step:
             if step < self._step or row.keys() <= self._names:
@@ -169,7 +169,7 @@ class Replay(Reporter):
     def __init__(self, earlier: Sequence[Row], step: int) -> None:
         self._earlier: Mapping[int, Row] = {row["step"]: row for row in earlier if row["step"] > step}
 
-    def log(self, row: Row) -> None:
+    def log(self, status: Status, row: Row) -> None:
         earlier = self._earlier.get(row["step"], {})
         is_passed = not earlier and row["step"] < max(self._earlier, default=0)  # as when eval_freq has changed
         if is_passed or any(json.dumps(value) != json.dumps(row.get(name, value)) for name, value in earlier.items()):

@@ -132,8 +132,8 @@ def test_the_summary_points_to_a_loader_that_takes_most_of_the_time(capsys):
 def test_the_pace_leaves_out_compilation():
     console = Console({}, None, [])
     console.start(Status())
-    console.update(Status(done=Progress(samples=1000), timing={"compiling": 60.0, "stepping": 2.0}))
-    assert console._pace({}) == "500 ex/s"
+    status = Status(done=Progress(samples=1000), timing={"compiling": 60.0, "stepping": 2.0})
+    assert console._pace(status, {}) == "500 ex/s"
 
 
 def test_the_plot_draws_the_history_and_marks_the_best():

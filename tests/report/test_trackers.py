@@ -38,7 +38,7 @@ def report(logger, steps=(3, 6), *, fit_id="a", earlier=(), values=None, media=N
     tracker = Tracker(name, kind(logger, info), [row(step) for step in earlier])
     tracker.start(Status())
     for step in steps:
-        tracker.log_step(row(step), media or {})
+        tracker.log_step(Status(), row(step), media or {})
     tracker.finish(Status(status="finished"))
 
 
