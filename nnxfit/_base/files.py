@@ -194,14 +194,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, *, synced: bool = True) -> None:
+    """A file that is not `synced` survives a kill, but not a power cut."""
     content = content.encode() if isinstance(content, str) else content
     if in_bucket(path):  # an object appears whole
         return buckets.write(path, content)
     draft = draft_beside(path)
     try:
         draft.write_bytes(content)
-        sync(draft)
+        if synced:
+            sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

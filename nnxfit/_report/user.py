@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, cast
 
-from nnxfit._base import buckets, checks, files
+from nnxfit._base import checks, files
 from nnxfit._base.files import Row
 from nnxfit._base.text import printable
 from nnxfit._report.loggers import Reporter, Status
@@ -145,17 +145,11 @@ class UserLogger(Reporter):
 
     def _write_mark(self) -> None:
         """Saves which rows the logger has got. The file survives a kill, but is not synced, which would be slow."""
-        if file := self._file:
-            content = json.dumps(
-                {"step": self._step, "names": list(self._names), "missed": list(self._missed)}
-            ).encode()
+        if self._file:
+            mark = {"step": self._step, "names": list(self._names), "missed": list(self._missed)}
             with suppress(Exception):  # the next checkpoint reports a full disk or a server that is down
                 self._guard()
-                if files.in_bucket(file):
-                    buckets.write(file, content)
-                else:
-                    (draft := files.draft_beside(file)).write_bytes(content)
-                    draft.replace(file)
+                files.write_atomically(self._file, json.dumps(mark), synced=False)
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:
