@@ -7,19 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.text import counted, printable, some
 from nnxfit.data._batches import Examples
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-Transform = Callable[["Image"], "Image | np.ndarray"]
+Transform = Callable[[Image.Image], Image.Image | np.ndarray]
 
 _SUFFIXES = (
     ".jpg",
@@ -103,7 +100,7 @@ def image_folder(
     >>> pets.classes, pets[0]["image"].shape
     (['cat', 'dog'], (4, 4, 3))
     """
-    root = local_path("path", path).absolute()
+    root = local_path("path", path)
     if not root.is_dir():
         raise FileNotFoundError(f"path must be a folder with a folder of images for each class, got {str(path)!r}.")
     transform = _transform(size, transform)
@@ -143,18 +140,10 @@ def _transform(size: int | tuple[int, int] | None, transform: Transform | None) 
     if size is None:
         return np.asarray
     height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    return partial(_cover, width=checks.whole("size", width), height=checks.whole("size", height))
+    return partial(ImageOps.fit, size=(checks.whole("size", width), checks.whole("size", height)))
 
 
-def _cover(image: "Image", width: int, height: int) -> "Image":
-    from PIL import ImageOps
-
-    return ImageOps.fit(image, (width, height))
-
-
-def _decode(path: str) -> "Image":
-    from PIL import Image, ImageOps
-
+def _decode(path: str) -> Image.Image:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > _MOST_PIXELS:
@@ -166,9 +155,7 @@ def _decode(path: str) -> "Image":
         ) from error
 
 
-def _as_rgb(image: "Image") -> "Image":
-    from PIL import Image
-
+def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
