@@ -108,7 +108,7 @@ def steps_to_next(period: Period, done: Progress, batch_size: int) -> float:
 
 
 def fraction_done(
-    until: Period, done: Progress, batches: int, steps: int | None, ahead: np.ndarray | int = 0, batch_size: int = 0
+    until: Period, done: Progress, batches: int, steps: int | None, ahead: np.ndarray | int, batch_size: int
 ) -> np.ndarray:
     """The part of a run that is done after `ahead` more steps. `batches` of the epoch's `steps` are done."""
     unit, amount = parts(until)

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 class Stopwatch:
     """Adds up the time of each activity. When activities are nested, only the innermost one counts."""
 
-    def __init__(self, activity: str = "other") -> None:
+    def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._open = [activity]
+        self._open = ["other"]
         self._since = time.perf_counter()
 
     @contextmanager

@@ -3,7 +3,7 @@
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,12 +17,11 @@ from nnxfit._store import format, runs, storage, writer
 from nnxfit._store.find import find, passed_over
 from nnxfit._store.runs import MANIFEST
 from nnxfit._store.shards import shards_of
-from nnxfit._types import Shape
+from nnxfit._types import Leaf, Shape
 from nnxfit._weights import partial, tensor_files
 from nnxfit._weights.port import Ported, Rename
 
 M = TypeVar("M", bound=nnx.Module)
-Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter = ...) -> None:
@@ -204,7 +203,7 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
     return [name_of(p) for p in dict.fromkeys([*state.paths, *types]) if p not in wanted and p not in unsaved]
 
 
-def type_of(array: Leaf | complex) -> tuple[Shape, np.dtype]:
+def type_of(array: Leaf) -> tuple[Shape, np.dtype]:
     """The shape and dtype that the array has on a device."""
     array = _as_array(array)
     return tuple(array.shape), np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
@@ -271,12 +270,12 @@ def _sharding_of(array: Leaf) -> Sharding | None:
     return None if mesh is None else NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
 
 
-def _as_array(value: Leaf | complex) -> Leaf:
+def _as_array(value: Leaf) -> Leaf:
     """A Python number gets JAX's type for it, unless it is an integer that is too large for that."""
     if isinstance(value, np.ndarray):
         return value.astype(value.dtype.newbyteorder("="), copy=False)
     if hasattr(value, "dtype"):
-        return cast(Leaf, value)
+        return value
     with suppress(OverflowError):
         return np.asarray(value, jax.numpy.result_type(value))
     return np.asarray(value, np.int64)

@@ -99,14 +99,7 @@ class Batcher:
     """`Batches` as the rest of this package sees it."""
 
     def __init__(
-        self,
-        data: Data,
-        batch_size: int = DEFAULT_BATCH_SIZE,
-        *,
-        shuffle: bool = True,
-        seed: int | None = None,
-        drop_remainder: bool = False,
-        pad: Pad = False,
+        self, data: Data, batch_size: int, *, shuffle: bool, seed: int | None, drop_remainder: bool, pad: Pad
     ) -> None:
         _padding.check(pad)
         self.batch_size = checks.whole("batch_size", batch_size)

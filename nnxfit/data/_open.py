@@ -8,7 +8,6 @@ from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data
 from nnxfit.data._batches import (
     DEFAULT_BATCH_SIZE,
-    Batcher,
     Batches,
     are_examples,
     batcher_of,
@@ -50,17 +49,16 @@ def open_source(
         batch_size = batch_size or DEFAULT_BATCH_SIZE
 
     if isinstance(data, Batches):
-        return IndexedExamples(
-            name, reader, batcher_of(data).adapted(reader, seed, whole), trains=trains, is_share=is_share
-        )
+        batcher = batcher_of(data).adapted(reader, seed, whole)
+        return IndexedExamples(name, reader, batcher, trains=trains, is_share=is_share)
     arrays = is_whole_set(data) or (may_be_whole_set(data) and bool(batch_size or reader.prefers_whole_set(data)))
     if arrays or (batch_size and is_indexable(data)):
         try:
-            batches = Batcher(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
+            batches = Batches(reader.whole_set(data) if arrays else data, batch_size or DEFAULT_BATCH_SIZE)
         except (NotConverted, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
-        batches = batches.adapted(BatchReader() if arrays else reader, seed, whole)
-        return IndexedExamples(name, reader, batches, trains=trains, is_share=is_share)
+        batcher = batcher_of(batches).adapted(BatchReader() if arrays else reader, seed, whole)
+        return IndexedExamples(name, reader, batcher, trains=trains, is_share=is_share)
     if is_indexable(data):
         return IndexedBatches(name, reader, data, trains=trains, is_share=is_share)
     if hasattr(data, "__iter__") or callable(data):

@@ -16,6 +16,8 @@ from nnxfit._types import Leaf, PyTree
 M = TypeVar("M", bound=nnx.Module)
 T = TypeVar("T")
 
+_schedule_free_weights = jax.jit(optax.contrib.schedule_free_eval_params)
+
 
 class AverageState(NamedTuple):
     """Checkpoints store these field names as paths, so they must not change."""
@@ -110,11 +112,6 @@ def swap_in_average(model: nnx.Module, optimizer: nnx.Optimizer) -> None:
     for state in states_of_type(optimizer, AverageState):
         weights = by_path(state.average)
         replace_weights(*owner(model, weights), weights)
-
-
-@jax.jit
-def _schedule_free_weights(state: PyTree, params: optax.Params) -> PyTree:
-    return optax.contrib.schedule_free_eval_params(state, params)
 
 
 def states_of_type(optimizer: nnx.Optimizer, kind: type[T]) -> list[T]:
