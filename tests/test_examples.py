@@ -55,7 +55,7 @@ def test_conv_recipe():
     assert last_run().best.value > 0.8
 
 
-@pytest.mark.parametrize(("images", "accuracy"), [(2560, 0.7), pytest.param(60_000, 0.9, marks=release)])
+@pytest.mark.parametrize(("images", "accuracy"), [(2560, 0.75), pytest.param(60_000, 0.9, marks=release)])
 def test_a_cnn_that_takes_rngs_at_the_call(images, accuracy):
     reloaded = float(re.search(r"reloaded accuracy (\S+)", example("flax_cnn", "--epochs 2", images).output)[1])
     assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= accuracy
@@ -138,9 +138,10 @@ def test_shadow_models():
 def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
     import mlflow
 
-    example("optuna_mlflow", "--trials 8 --epochs 4", 1280)
+    store = f"sqlite:///{Path('mlflow.db').resolve()}"  # MLflow keeps a store open by its URI, from test to test
+    example("optuna_mlflow", f"--trials 8 --epochs 4 --tracking-uri {store}", 1280)
     rows = nnxfit.list_runs().rows
-    client = mlflow.MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    client = mlflow.MlflowClient(store)
     tracked = client.search_runs([client.get_experiment_by_name("optuna").experiment_id])
     assert {run.info.run_name: run.data.tags["nnxfit.status"] for run in tracked} == {
         row["name"]: row["status"] for row in rows
@@ -183,6 +184,7 @@ def test_minilm_beats_the_most_common_subject():
     assert accuracy > baseline + 0.15 and "attention_mask with 0" in output
 
 
+@release
 def test_lora_lowers_perplexity_and_its_adapter_merges_in_a_new_process():
     output = python(EXAMPLES / "lora_gpt2.py", "--texts", 80, "--length", 8)
     numbers = re.search(r"perplexity (\S+) -> (\S+)\nadapter: (\S+) MB\nmerged logits differ by (\S+)", output)

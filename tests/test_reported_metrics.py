@@ -129,6 +129,7 @@ def test_tags_and_a_class_that_never_occurs():
     np.testing.assert_allclose(found["each"], [*sk.recall_score(labels, logits.argmax(1), average=None), np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("weights", [None, [0.5, 0.0, 2.0, 1.0, 3.0]])
 def test_cross_entropy_and_its_gradient_equal_pytorch(smoothing, weights):

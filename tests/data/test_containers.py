@@ -66,6 +66,7 @@ CONTAINERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_like_plain_arrays(name):
     data, images = CONTAINERS[name](), name.startswith("images")

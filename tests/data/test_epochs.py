@@ -79,6 +79,7 @@ def torch_loader(torch, kind, seed=0):
     return data.DataLoader(examples, **options[kind]), sampler
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize("kind", ["shuffle", "generator", "sampler", "batch sampler", "persistent workers"])
 def test_pytorch(torch, kind):
@@ -94,6 +95,7 @@ def test_pytorch(torch, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_scoring_the_training_loader_does_not_rewind_its_persistent_workers(torch):
     loader, _ = torch_loader(torch, "persistent workers")
@@ -102,6 +104,7 @@ def test_scoring_the_training_loader_does_not_rewind_its_persistent_workers(torc
     assert order(loader, Evaluate(loader, every=Period(steps=1), name="fitted"), steps_per_call=2) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shuffle", "sampler"])
 def test_a_loop_of_short_fits_goes_on_reshuffling(torch, kind):
     expected, found = order(torch_loader(torch, kind)[0]), []
@@ -124,6 +127,8 @@ def test_a_hugging_face_stream():
     assert_reshuffles_and_resumes(make, expected, batch_size=SIZE)
 
 
+@pytest.mark.lower_bounds
+@pytest.mark.slow
 @pytest.mark.parametrize("with_keras", [False, True])
 def test_keras_hooks(with_keras, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")

@@ -100,6 +100,8 @@ def test_a_stream_of_examples():
     assert_like_clean(lambda: iter(EXAMPLES), 16, shuffled=False)
 
 
+@pytest.mark.lower_bounds
+@pytest.mark.slow
 def test_tf_data():
     tf = pytest.importorskip("tensorflow")
     import tensorflow_datasets as tfds
@@ -113,6 +115,8 @@ def test_tf_data():
         train(endless)
 
 
+@pytest.mark.lower_bounds
+@pytest.mark.slow
 def test_pytorch():
     torch = pytest.importorskip("torch")
 

@@ -46,6 +46,7 @@ def test_a_small_set_becomes_arrays_and_a_large_one_stays_a_source(tiny, monkeyp
     assert_scores_like_numpy(source, tiny)
 
 
+@pytest.mark.lower_bounds
 def test_a_cache_made_by_tfds_load_is_read_too(tiny):
     pytest.importorskip("tensorflow")
     through_tfds_load()
@@ -60,6 +61,7 @@ def test_a_cache_made_by_tfds_data_source_is_read_too(tiny, name):
     assert not Path("nnxfit").exists()
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize("read", [through_tfds_load, through_tfds_data_source])
 def test_tfds_can_still_use_the_folder_afterwards(tiny, read):
     if read is through_tfds_load:

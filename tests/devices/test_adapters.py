@@ -14,6 +14,7 @@ from nnxfit import fsdp, load_ckpt, save_ckpt
 from nnxfit.models import add_lora, merge_lora, pretrained
 
 IDS = np.random.default_rng(0).integers(20, size=(16, 7))
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

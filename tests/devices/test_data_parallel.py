@@ -33,7 +33,7 @@ from nnxfit._store import writer
 
 DATA, TEST = blobs(51), blobs(37, seed=1)  # the last batches have 3 and 5 rows
 ONE = Mesh(np.array(jax.devices()[:1]), ("data",))
-pytestmark = pytest.mark.filterwarnings("ignore:The run's JAX version")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The run's JAX version")]
 
 
 def eval_step(model, batch):
@@ -72,7 +72,13 @@ def share_on_first_device(node):
 
 @pytest.mark.parametrize(
     ("make", "changes"),
-    [(wide, {}), (ConvNet, {}), (wide, {"batch_size": 9}), (Net, {"batch_size": 3}), (wide, {"steps_per_call": 1})],
+    [
+        (wide, {}),
+        (ConvNet, {}),
+        (Net, {"batch_size": 3}),
+        (wide, {"steps_per_call": 1}),
+        pytest.param(wide, {"batch_size": 9}, marks=pytest.mark.release),
+    ],
 )
 def test_four_devices_equal_one(make, changes):
     run = train(make(), **changes)
@@ -80,6 +86,7 @@ def test_four_devices_equal_one(make, changes):
     assert run.model(jax.device_put(TEST[0], jax.devices()[3])).shape == (37, 3)  # it comes back as it went in
 
 
+@pytest.mark.lower_bounds
 def test_fsdp_equals_one_device_and_each_holds_a_quarter():
     shares = []
     look = Callback(lambda run: shares.append(share_on_first_device((run.model, run.optimizer))), every=1)
@@ -183,10 +190,13 @@ def test_a_data_parallel_step_only_sums_gradients_statistics_and_metrics():
 @pytest.mark.parametrize(
     "feature",
     [
-        {"train_step": gradient_step(objective, microbatches=3)},
-        {"train_step": gradient_step(objective, compute_dtype=jnp.bfloat16), "num_epochs": 1},
+        pytest.param({"train_step": gradient_step(objective, microbatches=3)}, marks=pytest.mark.release),
+        pytest.param(
+            {"train_step": gradient_step(objective, compute_dtype=jnp.bfloat16), "num_epochs": 1},
+            marks=pytest.mark.release,
+        ),
         {"tx": optax.chain(optax.sgd(0.1), optim.constrain(optim.max_spectral_norm(1)), optim.ema(0.9))},
-        {"tx": optax.contrib.schedule_free_sgd(0.1)},
+        pytest.param({"tx": optax.contrib.schedule_free_sgd(0.1)}, marks=pytest.mark.release),
         {"tx": optax.chain(optim.precondition(optim.kronecker_fisher(damping=0.1)), optax.sgd(0.05))},
     ],
     ids=["microbatches", "bfloat16", "constraint and average", "schedule-free", "natural gradient"],

@@ -14,6 +14,7 @@ from nnxfit.data import mixup
 ONE = Mesh(np.array(jax.devices()[:1]), ("data",))
 EXPLICIT = jax.make_mesh((2, 2), ("batch", "model"))
 X, Y = blobs(24)
+pytestmark = pytest.mark.slow
 
 
 def test_metrics_mixup_and_watch_equal_one_device():

@@ -34,6 +34,7 @@ from nnxfit._engine import cache
 DATA, TEST = blobs(19), blobs(5, seed=1)  # the last batches have 3 and 5 rows
 ONE = Mesh(np.array(jax.devices()[:1]), ("data",))
 EXPLICIT = jax.make_mesh((2, 2), ("batch", "model"))
+pytestmark = pytest.mark.slow
 
 
 def auto_mesh(**sizes):
@@ -129,7 +130,7 @@ def test_fsdp_splits_over_the_axis_of_its_name_or_the_one_that_is_chosen():
     assert_same(run.model, expected, 1e-6)
 
 
-@pytest.mark.parametrize("engine", ["auto", "nnx.jit"])
+@pytest.mark.parametrize("engine", ["auto", pytest.param("nnx.jit", marks=pytest.mark.release)])
 def test_explicit_sharding_with_short_batches_equals_one_device(engine):
     with jax.set_mesh(EXPLICIT):
         model = Parallel(stateful=True)
@@ -169,6 +170,7 @@ def test_uneven_microbatches_and_a_constraint_in_explicit_mode():
     assert_close(run, bare_fit(Net(), blobs(8), None, tx, mesh=ONE, **arguments))
 
 
+@pytest.mark.lower_bounds
 def test_an_explicit_step_in_bfloat16_gathers_no_matrix():
     cache._programs.clear()
     with jax.set_mesh(EXPLICIT):

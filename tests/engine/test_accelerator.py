@@ -36,11 +36,13 @@ def lowered(monkeypatch):
     return texts
 
 
+@pytest.mark.lower_bounds
 def test_training_and_scoring_have_no_loop(accelerator, lowered):
     bare_fit(ConvNet(), DATA[:3], DATA[:3], optax.sgd(0.1), num_epochs=1, steps_per_call=4)
     assert len(lowered) == 4 and not any("stablehlo.while" in text for text in lowered)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_the_loop_over_microbatches_has_a_constant_bound(accelerator, lowered):
     step = gradient_step(objective, microbatches=4, compute_dtype=jnp.bfloat16)

@@ -79,6 +79,7 @@ def test_the_engines_agree_and_the_plain_one_resumes_bit_for_bit(job):
     assert resumed.history == plain.history
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_a_run_resumes_on_the_other_engine_with_a_warning():
     job = "batch norm and dropout"

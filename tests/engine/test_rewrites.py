@@ -28,8 +28,14 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
     return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16))
+def seeds(count, quick=(), slow=()):
+    """The other seeds below `count` run before a release."""
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(slow, pytest.mark.slow)
+    return [pytest.param(seed, marks=marks.get(seed, pytest.mark.release)) for seed in range(count)]
+
+
+# The slow seeds have each rank, several devices, groups and a dilated input.
+@pytest.mark.parametrize("seed", seeds(16, slow=(0, 3, 4, 6, 15)))
 def test_convolution_gradients(seed):
     random, rank, groups = np.random.default_rng(seed), 1 + seed % 2 + (seed == 15), 1 + (seed % 5 == 4)
 
@@ -49,7 +55,8 @@ def test_convolution_gradients(seed):
         np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.lower_bounds
+@pytest.mark.parametrize("seed", seeds(8, quick=(0, 1), slow=(5,)))
 @pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_as_product", "_depthwise", "_depthwise_kernel_gradient"])
 def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypatch):
     random, rank, used = np.random.default_rng(seed), 1 + seed % 3, []
@@ -82,6 +89,7 @@ def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypa
     assert used
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(("inputs", "kernel"), [((3, 4, 5), (5, 6)), ((2, 3, 4, 5), (5, 2, 3)), ((3, 0, 5), (5, 6))])
 def test_gradients_of_a_dense_layer_over_tokens(inputs, kernel):
     arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in (inputs, kernel)]
@@ -89,6 +97,7 @@ def test_gradients_of_a_dense_layer_over_tokens(inputs, kernel):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     ("shape", "window"), [((2, 6, 6, 3), (2, 2)), ((2, 7, 5, 1), (2, 2)), ((2, 9, 4, 2), (3, 1)), ((3, 9, 2), (4,))]
 )
@@ -97,7 +106,8 @@ def test_max_pool_gradients_with_ties(shape, window):
     np.testing.assert_array_equal(*both_gradients(lambda x: nnx.max_pool(x, window, window), image))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.lower_bounds
+@pytest.mark.parametrize("seed", seeds(16, quick=range(6)))
 def test_mean_pools_and_their_gradients(seed):
     random = np.random.default_rng(seed)
     window = tuple(random.integers(1, 4, size=1 + seed % 2).tolist())
@@ -120,6 +130,7 @@ def test_a_window_over_padding_that_is_not_zero():
     assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results():
     batches = in_batches(blobs(48))
@@ -138,6 +149,7 @@ def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results()
         assert_same(model, plain, 2e-4)
 
 
+@pytest.mark.lower_bounds
 def test_programs_that_differ_deep_inside_are_not_shared():
     x = np.ones((2, 3), np.float32)
     variants = [

@@ -17,6 +17,7 @@ def test_a_gpt_with_tensor_and_data_parallelism_equals_one_device():
     assert float(re.findall(r"test/loss (\S+)", output)[-1]) < 4.5  # chance is 5.5
 
 
+@pytest.mark.release
 def test_the_tiny_accelerator_benchmark_trains_one_model_in_every_way():
     output = python(ROOT / "benchmarks/accelerator.py", "--tiny", "--skip", "PyTorch, compiled")
     assert ("PyTorch, eager" if importlib.util.find_spec("torch") else "torch is not installed") in output

@@ -33,7 +33,10 @@ DATA, TEST = blobs(50), blobs(37, seed=1)
 BATCHES = in_batches(DATA)
 
 
-@pytest.mark.parametrize("steps_per_call", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 7))])
+@pytest.mark.parametrize(
+    "steps_per_call",
+    [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 7)), pytest.param(2, marks=pytest.mark.release)],
+)
 @pytest.mark.parametrize("make", [lambda: Net(stateful=True), ConvNet], ids=["mlp", "conv"])
 def test_ends_with_the_weights_of_a_plain_loop(make, steps_per_call):
     model, plain = make(), make()
@@ -48,6 +51,7 @@ def test_ends_with_the_weights_of_a_plain_loop(make, steps_per_call):
     assert run.metrics["test/loss"] == pytest.approx(numpy_scores(plain(TEST[0]), TEST[1])["loss"], rel=1e-4)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_grouping_steps_changes_no_bit():
     runs = [
@@ -93,6 +97,7 @@ class Counting(nnx.Module):
         return self.head(x) * self.temperature[...]
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [Recurrent, Tied, Counting])
 def test_unusual_models_train_as_in_a_plain_loop_and_load_back(make):
@@ -142,6 +147,7 @@ def test_a_model_in_eval_mode_trains_in_train_mode_and_keeps_its_mode():
     assert model.dropout.deterministic and not fresh.dropout.deterministic
 
 
+@pytest.mark.lower_bounds
 def test_arrays_that_the_user_holds_survive_donation():
     model = Net()
     held, copy = nnx.to_pure_dict(nnx.state(model)), weights(model)
@@ -149,6 +155,7 @@ def test_arrays_that_the_user_holds_survive_donation():
     np.testing.assert_array_equal(held["head"]["kernel"], copy["['head']['kernel'].value"])
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_a_run_traces_each_shape_once_whatever_its_epochs_and_periods():
     traced = []

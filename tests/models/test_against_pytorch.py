@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from nnxfit.models import pretrained
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.standard_normal((2, 37, 48, 3), np.float32)
@@ -46,6 +47,7 @@ def assert_equal(ours, theirs, inputs, tolerance=1e-4):
     np.testing.assert_allclose(call(ours, inputs), expected[0], atol=tolerance, rtol=0)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     ("kind", "config", "inputs"),
     [
@@ -65,7 +67,6 @@ def test_a_tiny_model(kind, config, inputs):
     assert_equal(pretrained("tiny"), theirs, inputs)
 
 
-@pytest.mark.slow
 def test_a_new_head_replaces_a_saved_one_and_says_so(capsys):
     theirs = saved("BertForMaskedLM", **BERT)
     model = pretrained("tiny", classes=5)
@@ -91,7 +92,6 @@ def test_preprocessing_is_that_of_the_models_processor():
         model(expected.numpy())
 
 
-@pytest.mark.slow
 def test_statistics_move_as_in_pytorch_unless_the_backbone_is_frozen():
     theirs = saved("ResNetForImageClassification", **RESNET | {"depths": [1], "hidden_sizes": [8]})
     model, head = pretrained("tiny", classes=2), nnx.PathContains("head")
@@ -119,7 +119,6 @@ def resnet18(classes):
     return transformers.ResNetForImageClassification(transformers.ResNetConfig(**config)).eval()
 
 
-@pytest.mark.slow
 def test_timms_layout():
     theirs = resnet18(3)
     save_file({in_timms_layout(name): x.numpy() for name, x in theirs.state_dict().items()}, "model.safetensors")
@@ -130,13 +129,14 @@ def test_timms_layout():
         pretrained(".")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "inputs"),
     [
-        ("distilbert/distilgpt2", "GPT2LMHeadModel", TEXT),
+        pytest.param("distilbert/distilgpt2", "GPT2LMHeadModel", TEXT, marks=pytest.mark.release),
         ("sentence-transformers/all-MiniLM-L6-v2", "BertModel", PAIRS),
-        ("microsoft/resnet-50", "ResNetForImageClassification", {"images": IMAGES}),
+        pytest.param(
+            "microsoft/resnet-50", "ResNetForImageClassification", {"images": IMAGES}, marks=pytest.mark.release
+        ),
     ],
     ids=["gpt2", "bert", "resnet"],
 )
@@ -144,7 +144,6 @@ def test_a_published_model(name, kind, inputs):
     assert_equal(pretrained(name), getattr(transformers, kind).from_pretrained(name), inputs, 1e-3)
 
 
-@pytest.mark.slow
 def test_timms_published_weights():
     """timm needs torchvision, so its weights run in Transformers' ResNet, which is the same network."""
     from huggingface_hub import hf_hub_download

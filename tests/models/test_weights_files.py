@@ -158,6 +158,7 @@ def test_a_flattened_feature_map_gets_a_warning():
         load_ckpt(nnx.Dict(conv=conv, fc=linear(36, 2, use_bias=False)), FILE)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_each_kind_of_layer_gives_pytorchs_outputs():
     torch = pytest.importorskip("torch")
