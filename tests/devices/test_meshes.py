@@ -170,7 +170,6 @@ def test_uneven_microbatches_and_a_constraint_in_explicit_mode():
     assert_close(run, bare_fit(Net(), blobs(8), None, tx, mesh=ONE, **arguments))
 
 
-@pytest.mark.lower_bounds
 def test_an_explicit_step_in_bfloat16_gathers_no_matrix():
     cache._programs.clear()
     with jax.set_mesh(EXPLICIT):
@@ -183,6 +182,7 @@ def test_an_explicit_step_in_bfloat16_gathers_no_matrix():
     assert_same(run.model, expected, 2e-3)
 
 
+@pytest.mark.lower_bounds
 def test_weights_and_a_loss_of_the_users_in_explicit_mode():
     data = {"x": TEST[0], "y": TEST[1], "sample_weight": np.linspace(0, 2, 5)}
     loss = optax.softmax_cross_entropy_with_integer_labels
