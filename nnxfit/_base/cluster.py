@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -29,6 +30,12 @@ def several() -> bool:
 def leads() -> bool:
     """Whether this is the process that prints and writes."""
     return jax.process_index() == 0
+
+
+def warn(message: str) -> None:
+    """Warns once for the whole job."""
+    if leads():
+        warnings.warn(message, stacklevel=1)
 
 
 class Channel:

@@ -50,7 +50,7 @@ class Scored(NamedTuple):
     max_batches: int | None = None
 
 
-class Work(NamedTuple):
+class DataAndStep(NamedTuple):
     """A data set, the step that each of its batches goes through, and the check that they get first."""
 
     source: Source
@@ -67,8 +67,8 @@ class Job:
         facts: the description in words, as lines of the banner.
     """
 
-    training: Work | None
-    scoring: tuple[Work, ...]
+    training: DataAndStep | None
+    scoring: tuple[DataAndStep, ...]
     usual_metrics: tuple[str, ...]
     facts: Mapping[str, str]
 
@@ -127,15 +127,17 @@ class Planner:
                 return None  # a further field may be a mask that hides any label
             return lambda batch: found.loss.warn_of_strays(batch[found.key], source.reader)
 
-        def scoring(source: Source, score: EvalStep | None) -> Work:
+        def scoring(source: Source, score: EvalStep | None) -> DataAndStep:
             if score is None:
-                return Work(source, for_scoring(described[source].steps.score, task_of(source)), check_of(source))
+                return DataAndStep(
+                    source, for_scoring(described[source].steps.score, task_of(source)), check_of(source)
+                )
             if source in classifiers:
                 own, found = task_of(source), classifiers[source]
                 form = own.form if own and found and found.has_accuracy else None
-                return Work(source, for_scoring(objective_score(score, form), own), check_of(source))
+                return DataAndStep(source, for_scoring(objective_score(score, form), own), check_of(source))
             name = own_steps.name_of_bare_value(tracer, score, source, wants_accuracy=self._wants_accuracy)
-            return Work(source, for_scoring(lambda model, batch, clock: score(model, batch), task, name), None)
+            return DataAndStep(source, for_scoring(lambda model, batch, clock: score(model, batch), task, name), None)
 
         main = (trained + uses)[0].source
         task = task_of(main)
@@ -145,7 +147,7 @@ class Planner:
         by_loss = (ranked and ranked.form == "tags") or any(isinstance(d.steps, Shifted) for d in described.values())
         step = for_training(_step(train_step, described.get(main)), task) if training else None
         return Job(
-            Work(main, step, check_of(main)) if step else None,
+            DataAndStep(main, step, check_of(main)) if step else None,
             tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
             ("loss", "accuracy") if by_loss else ("accuracy", "loss"),
             self._facts(list(described.values()), task)

@@ -29,13 +29,13 @@ def compile_apart(fn: Callable[..., PyTree], *types: PyTree) -> tuple[Callable[.
     with jax.set_mesh(None), jax.disable_jit(False):
         try:
             traced = jax.jit(nnxfit_probe).trace(*types)
-            if not jaxprs.are_known():
-                executable, integers = traced.lower().compile(), set()
-            else:
-                key = (jaxprs.fingerprint(traced.jaxpr), jax.tree.structure((types, traced.out_info)))
-                executable, integers = cache.compiled(key, traced.lower).result(), jaxprs.integers(traced.jaxpr)
         except Exception:  # a real mistake in the user's code is raised when the step itself is traced
             return None
+        if not jaxprs.are_known():
+            executable, integers = traced.lower().compile(), set()
+        else:
+            key = (jaxprs.fingerprint(traced.jaxpr), jax.tree.structure((types, traced.out_info)))
+            executable, integers = cache.compiled(key, traced.lower).result(), jaxprs.integers(traced.jaxpr)
 
     def run(*arguments: PyTree) -> PyTree:
         with jax.set_mesh(None), jax.disable_jit(False):

@@ -185,7 +185,7 @@ class Actions:
     callbacks: Sequence[Action]
     best: BestModels
     names: MetricNames
-    watch: Stopwatch
+    stopwatch: Stopwatch
 
     def periods(self) -> list[Period]:
         return [*self.evaluator.periods.values(), *(each.every for each in self.callbacks if each.every)]
@@ -221,5 +221,5 @@ class Actions:
         return "pruned" if "pruned" in requests else "stopped" if stops else "finished"
 
     def _do(self, activity: str, work: Callable[[], None]) -> None:
-        with self.watch(activity):
+        with self.stopwatch(activity):
             cluster.together(work)

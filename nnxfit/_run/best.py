@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -21,12 +21,13 @@ from nnxfit._engine.layout import Layout
 from nnxfit._run.criterion import Criterion, check_settings
 from nnxfit._run.divergence import refuse_nan
 from nnxfit._run.resume_point import ResumePoint
+from nnxfit._run.signals import Signals
 from nnxfit._store import runs
 from nnxfit._store.model import differences, fill, type_of
 from nnxfit._store.runs import BestModel
 from nnxfit._store.shards import Copier, Shards, Tree
 from nnxfit._store.store import Keep, RunStore
-from nnxfit._types import Leaf
+from nnxfit._types import Json, Leaf
 
 # Early in a run nearly every evaluation is a new best. Those that are beaten this soon are never written.
 _SECONDS_BETWEEN_WRITES = 5.0
@@ -79,7 +80,8 @@ class BestModels:
         # Models that were saved after the step that this run resumed from. They stay until they are beaten, since a
         # run that does not repeat exactly may never be as good again.
         self._ahead: list[BestModel] = []
-        self._unwritten: dict[int, Tree] = {}
+        self._unwritten: dict[int, Tree] = {}  # each stays until its write has been committed
+        self._has_new = False  # since the last write began
         self._written_at = -math.inf
         self._in_newest_point: Sequence[int] = ()
 
@@ -114,11 +116,15 @@ class BestModels:
             self._copy(*measured(self.criterion.name), model.step, is_best=model == ranked[0])
         self._ranked = ranked
         self._ahead = [each for each in self._ahead if each not in known]
-        self._unwritten = {step: tree for step, tree in self._unwritten.items() if step in self._steps()}
+        for step in set(self._unwritten) - set(self.steps()):
+            self._unwritten.pop(step, None)
+
+    def steps(self) -> list[int]:
+        return [model.step for model in self._ranked + self._ahead]
 
     def write_if_due(self) -> None:
-        if cluster.several():  # write at once, since a single process may ask for it through `run.best`
-            if self._unwritten:
+        if cluster.several():  # at once, since `flush` cannot write
+            if self._has_new:
                 cluster.together(self._store.wait)
                 self._write()
         elif not self._store.is_busy():
@@ -126,39 +132,51 @@ class BestModels:
             if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
                 self._write()
 
-    def write_for_a_resume_point(self) -> list[int]:
-        """Starts writing what is unwritten, and gives the steps that the point names. They stay while it is newest."""
+    def write_for_a_resume_point(self) -> None:
+        """Starts writing what is unwritten, into an idle store. These models stay while the point is the newest."""
         self._write()
         self._store.prune("best", self.keep(also=self._in_newest_point))
-        self._in_newest_point = self._steps()
-        return self._steps()
+        self._in_newest_point = self.steps()
 
     def flush(self) -> None:
-        """Waits until all the best models are on disk."""
-        self._write()
+        """Waits until the best models are on disk. One of several processes may call this alone."""
         self._store.wait()
+        if not cluster.several():
+            self._write()
+            self._store.wait()
+
+    def for_the_record(self) -> dict[str, Json] | None:
+        return self.best.stored() if self.best and self.best.step not in self._unwritten else None
 
     def look_for_missing(self) -> None:
-        """Reports the models that were moved away while the run was going. All processes must call this."""
-        paths = {model.step: model.path for model in self._ranked if model.path}
-        missing = cluster.on_leader(lambda: [step for step, path in paths.items() if not _is_there(path)])
-        for i, model in enumerate(self._ranked):
-            if model.step in missing:
-                self._report_missing(model)
-                self._ranked[i] = replace(model, path=None)
+        """Notes the models that were moved away or back while the run was going. All processes must call this."""
+        paths = [self._store.path_of("best", model.step) for model in self._ranked]
+        found = cluster.on_leader(lambda: [path and _is_there(path) for path in paths])
+        for i, (model, path, is_there) in enumerate(zip(self._ranked, paths, found, strict=True)):
+            if is_there is not None:
+                self._ranked[i] = replace(model, path=path if is_there else None)
+                if model.path and not is_there:
+                    self._report_missing(model)
 
     def keep(self, also: Sequence[int] = ()) -> Keep:
-        """The rule for pruning. A beaten model goes only once all the best ones are on disk."""
-        wanted = {model.step for model in self._ranked + self._ahead if model.path}
-        return lambda present: {*wanted, *also} if self._ranked and wanted <= set(present) else present
+        """The rule for pruning, as the ranking is now."""
+        wanted = {*self.steps(), *also}
+        expected = {model.step for model in self._ranked if model.path}
+
+        def staying(present: list[int]) -> Collection[int]:
+            """A beaten model goes only once the better ones are on disk."""
+            return wanted if expected and expected <= set(present) else present
+
+        return staying
 
     @contextmanager
-    def restoring(self, model: nnx.Module, layout: Layout) -> Iterator[None]:
+    def restoring(self, model: nnx.Module, layout: Layout, signals: Signals) -> Iterator[None]:
         """Gives the model the best weights at the end. That is after the last save, so a resume has the last ones."""
         try:
             yield
         except BaseException as error:
-            if self.best and not cluster.several() and not self._store.is_busy():  # the other processes may be gone
+            # The other processes may be gone.
+            if self.best and not (cluster.several() or self._store.is_busy() or signals.at_once):
                 with suppress(Exception):
                     if self._restore(model, layout):
                         error.add_note(f"restore_best then gave the model its weights from step {self.best.step:,}.")
@@ -192,24 +210,24 @@ class BestModels:
         by_step = {model.step: model for model in reversed(runs.ranked(models))}
         return runs.ranked(by_step.values())[: self._keep]
 
-    def _steps(self) -> list[int]:
-        return [model.step for model in self._ranked + self._ahead]
-
     def _copy(self, graph: Graph, arrays: Arrays, step: int, *, is_best: bool) -> None:
         unsaved = set(graph.select(nnx.Intermediate))
         weights = self._copier.copy({path: arrays[i] for i, path in enumerate(graph.paths) if i not in unsaved}, step)
         refuse_nan(graph, list(map(weights.get, graph.paths)), step)
         if self._store.ckpt_dir:
-            self._unwritten[step] = weights
+            self._unwritten[step], self._has_new = weights, True
         if self._holds and is_best:
             self._held = _HeldWeights(graph, arrays, weights)
 
     def _write(self) -> None:
+        """The store must be idle, so that what is unwritten is not under way."""
+        self._has_new = False
         if not self._unwritten:
             return
         for model in self._ranked:
-            if model.step in self._unwritten:
-                self._store.save("best", self._unwritten.pop(model.step), model.stored() | {"kind": "model"})
+            if (weights := self._unwritten.get(model.step)) is not None:
+                forget = partial(self._unwritten.pop, model.step, None)
+                self._store.save("best", weights, model.stored() | {"kind": "model"}, on_commit=forget)
         # A run that resumes from the newest point goes back to the best models as they were then.
         self._store.prune("best", self.keep(also=self._in_newest_point))
         self._written_at = time.monotonic()
@@ -220,8 +238,11 @@ class BestModels:
             warnings.warn(f"The best model {text.short_path(path)} has been moved or deleted.{stands}", stacklevel=1)
 
 
-def _is_there(path: Path) -> bool:
-    return runs.is_checkpoint(path) and runs.is_own(path)
+def _is_there(path: Path) -> bool | None:
+    """None if a bucket is out of reach."""
+    with suppress(OSError):
+        return runs.is_checkpoint(path) and runs.is_own(path)
+    return None
 
 
 class _HeldWeights:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -98,13 +99,18 @@ class Checkpointer:
         self.best.look_for_missing()
         cluster.together(lambda: self._close(run, discards_points=not self.keeps_last))
 
-    def abort(self, run: RunState, snapshot: Callable[[], Snapshot] | None) -> None:
-        """For a run that was cut short. `snapshot` is None if its state cannot be trusted."""
+    def abort(self, run: RunState, snapshot: Callable[[], Snapshot] | None, cause: BaseException) -> None:
+        """For a run that was cut short by `cause`. `snapshot` is None if its state cannot be trusted."""
+        if (failure := self.store.forget_failure()) and failure is not cause:
+            cluster.warn(str(failure))
         try:
             if self.store.ckpt_dir and snapshot:
                 self._save("resume", _RESUME_POINTS_KEPT, snapshot)
+            self.best.flush()
         except Exception:  # which a second Ctrl-C is not
-            self._close(run, discards_points=False)
+            self.store.forget_failure()
+            with suppress(OSError):
+                self._close(run, discards_points=False)
             raise
         self._close(run, discards_points=False)
 
@@ -113,10 +119,11 @@ class Checkpointer:
             point, graph, state = snapshot()
             step = point.done.steps
             self.store.wait()  # so that the host holds one copy of the state at a time
-            point = replace(point, best_steps=self.best.write_for_a_resume_point())
+            point = replace(point, best_steps=self.best.steps())
             arrays, about = resume_point.encode(point, graph, state, self.identity())
             shards = self.copier.copy(arrays, step)
-            refuse_nan(graph, list(shards.values()), step)
+            refuse_nan(graph, list(shards.values()), step)  # so all processes are here before any starts to write
+            self.best.write_for_a_resume_point()
             self.store.save(kind, shards, about, list(point.history))
             # A point after this step is a damaged one, which made the run resume from an earlier point.
             self.store.prune(kind, lambda steps: [each for each in steps if each <= step][:keep])
@@ -124,13 +131,12 @@ class Checkpointer:
         cluster.together(start_writing)
 
     def _close(self, run: RunState, *, discards_points: bool) -> None:
-        self.best.flush()
         record = replace(
             self.store.record,
             status=run.status,
             done=run.done.stored(),
             epoch=run.epoch,
-            best=self.best.best.stored() if self.best.best else None,
+            best=self.best.for_the_record(),
             identity=self.identity(),
         )
         keep: dict[str, Keep] = {"best": self.best.keep()}

@@ -17,12 +17,12 @@ class Feed:
     works through the ones before it. Loaders therefore run in the caller's thread, in a fixed order.
     """
 
-    def __init__(self, source: Source, cursor: Cursor, engine: Engine, signals: Signals, watch: Stopwatch) -> None:
+    def __init__(self, source: Source, cursor: Cursor, engine: Engine, signals: Signals, stopwatch: Stopwatch) -> None:
         self.source = source
         self.cursor = cursor
         self._engine = engine
         self._signals = signals
-        self._watch = watch
+        self._stopwatch = stopwatch
         self._blocks: Iterator[Block] | None = None
         self._block: Block | None = None
         self.arrays: Arrays = []
@@ -31,7 +31,7 @@ class Feed:
     def next_block(self) -> Block | None:
         """The block that has the next batch at `slot`, read if need be. None if the epoch turns out to have ended."""
         if self._block is None:
-            with self._watch("stepping"):
+            with self._stopwatch("stepping"):
                 with self._signals.interruptible():
                     self._blocks = self._blocks or self.source.blocks(self.cursor, self._engine.runner.destination())
                     block = next(self._blocks, None)
@@ -43,7 +43,7 @@ class Feed:
                         "list, or a function that returns a new iterator, such as the generator function itself."
                     )
                 if self._engine.is_idle():
-                    self._watch.rename("waiting for data")
+                    self._stopwatch.rename("waiting for data")
         return self._block
 
     def ends_epoch(self, count: int) -> bool:

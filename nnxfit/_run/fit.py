@@ -131,7 +131,7 @@ def fit(
     >>> run.status, run.best.metric, run.best.value
     ('finished', 'test/accuracy', 1.0)
     """
-    watch, signals = Stopwatch(), Signals()
+    stopwatch, signals = Stopwatch(), Signals()
     checked.check_order(model, train_ds, test_ds, optimizer, loss_fn, eval_step, train_step)
     eval_freq, callbacks = as_period("eval_freq", eval_freq), checked.callbacks(callbacks)
     test = [] if test_ds is None else [Evaluate(test_ds, every=eval_freq, name="test")]
@@ -163,12 +163,12 @@ def fit(
     with signals.during_setup(), ExitStack() as stack:
         checked.require_agreement(model, settings)
         plan = make_plan(model, train_ds, optimizer, settings)
-        run = _train(plan, settings, signals, watch, stack)
+        run = _train(plan, settings, signals, stopwatch, stack)
     signals.deliver()
     return run
 
 
-def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, stack: ExitStack) -> Run:
+def _train(plan: Plan, settings: Settings, signals: Signals, stopwatch: Stopwatch, stack: ExitStack) -> Run:
     source, identity = plan.training.source, identity_of(plan, settings)
     stack.callback(source.close)
     stack.callback(_free_flax_cycles)
@@ -176,8 +176,8 @@ def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, s
     point = start.point
 
     # Most mistakes show here, while no folder has been made and no step taken.
-    engine = _engine(plan, settings, start, watch)
-    evaluator = _evaluator(plan, settings, engine, signals, watch)
+    engine = _engine(plan, settings, start, stopwatch)
+    evaluator = _evaluator(plan, settings, engine, signals, stopwatch)
     names = {} if point.ended else _trace(plan, engine, evaluator, is_new=point.done.steps == 0)
     criterion, stop_criteria = _criteria(plan, settings, start, names)
 
@@ -206,13 +206,13 @@ def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, s
         run=state,
         settings=settings,
         engine=engine,
-        feed=Feed(source, point.cursor, engine, signals, watch),
+        feed=Feed(source, point.cursor, engine, signals, stopwatch),
         actions=Actions(
             evaluator=evaluator,
             callbacks=start_callbacks(settings.callbacks, stop_criteria, run, engine, point.actions),
             best=best,
             names=MetricNames(names),
-            watch=watch,
+            stopwatch=stopwatch,
         ),
         checkpointer=Checkpointer(
             store=store,
@@ -225,7 +225,7 @@ def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, s
         reporters=Reporters(reporters),
         signals=signals,
     )
-    with best.restoring(plan.model, plan.layout) if settings.restore_best else nullcontext():
+    with best.restoring(plan.model, plan.layout, signals) if settings.restore_best else nullcontext():
         loop.train(point)
 
     if state.pruned:
@@ -235,19 +235,19 @@ def _train(plan: Plan, settings: Settings, signals: Signals, watch: Stopwatch, s
     return run
 
 
-def _engine(plan: Plan, settings: Settings, start: Start, watch: Stopwatch) -> Engine:
+def _engine(plan: Plan, settings: Settings, start: Start, stopwatch: Stopwatch) -> Engine:
     _, step, check = plan.training
     if settings.why_plain:
-        runner = Runner(step, check, plan.layout, watch)
+        runner = Runner(step, check, plan.layout, stopwatch)
     else:
         runner = FastRunner(
-            step, check, plan.layout, watch, steps_per_call=settings.steps_per_call, looped=start.point.looped
+            step, check, plan.layout, stopwatch, steps_per_call=settings.steps_per_call, looped=start.point.looped
         )
     state = TrainState(plan.model, plan.optimizer, plan.set_mode, plan.layout)
     return Engine(state, runner, settings.seed, start.point.totals)
 
 
-def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals, watch: Stopwatch) -> Evaluator:
+def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals, stopwatch: Stopwatch) -> Evaluator:
     sets = []
     for each, (source, step, check) in zip(settings.evaluations, plan.job.scoring, strict=True):
         if source.one_shot and each.max_batches is None and each.every != settings.until:
@@ -255,7 +255,7 @@ def _evaluator(plan: Plan, settings: Settings, engine: Engine, signals: Signals,
                 f"{source.name} is a generator or iterator, which would run out after one evaluation. Pass the "
                 "generator function itself, or a list."
             )
-        runner = (Runner if settings.why_plain else FastRunner)(step, check, plan.layout, watch)
+        runner = (Runner if settings.why_plain else FastRunner)(step, check, plan.layout, stopwatch)
         sets.append((each, Scorer(source, runner, each.max_batches)))
     return Evaluator(sets, engine, signals)
 

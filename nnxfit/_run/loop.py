@@ -40,7 +40,7 @@ class Loop:
     signals: Signals
 
     def __post_init__(self) -> None:
-        self._watch = self.actions.watch
+        self._stopwatch = self.actions.stopwatch
         self._until = self.settings.until
         self._periods = [self._until, self.settings.eval_freq, *self.checkpointer.periods(), *self.actions.periods()]
         self._pending: PendingActions | None = None  # set until all the actions of a step have succeeded
@@ -60,10 +60,10 @@ class Loop:
                 except BaseException as error:
                     self._abort(error, start)
                 else:
-                    with self._watch("saving"):
+                    with self._stopwatch("saving"):
                         self.checkpointer.finish(run, None if start.ended else self._snapshot)
         finally:
-            run.best, run.timing = run.best_so_far(), self._watch.read()
+            run.best, run.timing = run.best_so_far(), self._stopwatch.read()
             run.boundary = self._before_actions = None
             if self.engine.state.is_intact():
                 self.engine.state.hand_over()
@@ -84,7 +84,7 @@ class Loop:
                 raise Interrupted
             before = run.done
             self._start_steps()
-            with self._watch("stepping"):
+            with self._stopwatch("stepping"):
                 finished_call = self.engine.keep_pace()
                 timer.update(run.done.steps)
             run.done = run.done._replace(seconds=timer.seconds)
@@ -99,7 +99,7 @@ class Loop:
     def _start_steps(self) -> None:
         """Starts one call to the device. It runs until the block ends or something is due."""
         run, feed, done = self.run, self.feed, self.run.done
-        with self._watch("stepping"):
+        with self._stopwatch("stepping"):
             if (block := feed.next_block()) is None:
                 with self.signals.uninterruptible():
                     run.done = done._replace(epochs=done.epochs + feed.consume(0))
@@ -114,7 +114,7 @@ class Loop:
             work = self._work(block.spec, count)
             for action in watching:
                 jax.block_until_ready(self.engine.state.arrays)  # so that this wait counts as stepping
-                with self._watch("callbacks"):
+                with self._stopwatch("callbacks"):
                     action.before_step(work)
             with self.signals.uninterruptible():
                 run.epoch = feed.cursor.epoch
@@ -151,7 +151,7 @@ class Loop:
         self._pending = step
         for action in self.actions.callbacks:
             if action.sees_step:
-                with self._watch("callbacks"):
+                with self._stopwatch("callbacks"):
                     action.after_step()
         self._before_actions = self._snapshot()
         at = run.boundary = Boundary(
@@ -174,10 +174,11 @@ class Loop:
         if at.row:  # a resume with no steps left adds to the last row
             earlier = run.history.pop() if run.history and run.history[-1]["step"] == done.steps else {}
             run.history.append(earlier | {"step": done.steps, "epoch": at.epoch, **at.row})
-        run.timing = self._watch.read()
-        self.reporters.log(self._status(), at.row, at.media)
-        with self._watch("saving"):
+        run.timing = self._stopwatch.read()
+        with self._stopwatch("saving"):
             self.actions.best.write_if_due()
+        self.reporters.log(self._status(), at.row, at.media)
+        with self._stopwatch("saving"):
             self.checkpointer.save_if_due(before, done, self._snapshot, is_last=at.is_last)
 
     def _prepare_short_batches(self) -> None:
@@ -194,7 +195,7 @@ class Loop:
             totals = fetch(totals)
             means = accumulator.read_recent(totals, self._reported_totals)
             self._reported_at, self._reported_totals = seconds, totals
-            self.run.timing = self._watch.read()
+            self.run.timing = self._stopwatch.read()
             self.reporters.log_recent(self._status(), step, means)
 
     def _abort(self, error: BaseException, start: ResumePoint) -> None:
@@ -214,8 +215,8 @@ class Loop:
             )
         saves = at_a_safe_place and all_stop and intact and not diverged and run.done.steps > 0
         try:
-            with self._watch("saving"):
-                self.checkpointer.abort(run, self._snapshot if saves else None)
+            with self._stopwatch("saving"):
+                self.checkpointer.abort(run, self._snapshot if saves else None, error)
         except Exception as failure:
             if signalled:
                 raise
@@ -252,7 +253,7 @@ class Loop:
         return Snapshot(point=point, graph=state.graph, arrays=list(state.arrays))
 
     def _wait_for_totals(self) -> Totals | None:
-        with self._watch("stepping"):
+        with self._stopwatch("stepping"):
             totals = self.engine.wait()
         self._raise_if_diverged()
         return totals

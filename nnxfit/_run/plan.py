@@ -10,7 +10,7 @@ from nnxfit._base.period import Period
 from nnxfit._base.text import counted
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._engine.layout import Layout
-from nnxfit._job.job import Job, Planner, Scored, Training, Work
+from nnxfit._job.job import DataAndStep, Job, Planner, Scored, Training
 from nnxfit._report.parameters import count_parameters
 from nnxfit._run.actions import Evaluate
 from nnxfit._run.settings import Settings, is_transformation
@@ -33,7 +33,7 @@ class Plan:
     job: Job
 
     @property
-    def training(self) -> Work:
+    def training(self) -> DataAndStep:
         assert self.job.training is not None
         return self.job.training
 

@@ -9,7 +9,6 @@ import platform
 import re
 import subprocess
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +20,7 @@ import numpy as np
 import optax
 
 from nnxfit._base import cluster, devices, text
+from nnxfit._base.cluster import warn
 from nnxfit._base.graph import Graph, name_of
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._run.plan import Plan
@@ -115,11 +115,6 @@ def true_hparams(label: dict[str, Json], given: Mapping[str, Json], step: int, *
         return label
     warn(f"The hparams have changed: {listed}. The run keeps its first ones, and notes the new ones from step {step}.")
     return label | {f"{_LATER}{step}": label.get(f"{_LATER}{step}", {}) | changed}
-
-
-def warn(message: str) -> None:
-    if cluster.leads():
-        warnings.warn(message, stacklevel=1)
 
 
 def with_this_launch(earlier: list[dict[str, Json]], step: int) -> list[dict[str, Json]]:

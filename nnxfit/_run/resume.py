@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from nnxfit._base import cluster, devices, text
+from nnxfit._base.cluster import warn
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import Graph, name_of, without_sown
 from nnxfit._base.period import Period, Progress, reached, stored_name
@@ -22,7 +23,6 @@ from nnxfit._run.record import (
     changes_of_optimizer,
     changes_of_rounding,
     true_hparams,
-    warn,
     with_this_launch,
 )
 from nnxfit._run.resume_point import ResumePoint

@@ -132,7 +132,8 @@ class Run:
     @property
     def history(self) -> list[Row]:
         """A flat dict for each step at which something was measured, as in `metrics.jsonl`. Each read makes a copy."""
-        return list(map(_copy_of, self._state.history))
+        has_arrays = any(isinstance(value, list) for value in self._state.metrics.values())
+        return list(map(_copy_of if has_arrays else dict.copy, self._state.history))
 
     def log(self, values: Mapping[str, Loggable] | None = None, /, **named: Loggable) -> None:
         """Logs numbers, images, histograms and text at the current step. Call it from a callback.

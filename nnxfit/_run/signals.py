@@ -29,6 +29,7 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0
         self.at_once = False
+        self._had_ctrl_c = False
         self._earlier: dict[int, Handler] = {}
         self._alone, self._interruptible = not cluster.several(), False
         self._held_back: list[int] | None = None
@@ -110,10 +111,11 @@ class Signals:
         if self._held_back is not None:
             self._held_back.append(number)
             return
-        if number == signal.SIGINT and (self.received == number or self.at_once):
+        if number == signal.SIGINT and self._had_ctrl_c:
             self.received, self.at_once = 0, True
             raise KeyboardInterrupt
         self.received = number
+        self._had_ctrl_c |= number == signal.SIGINT
         if number == signal.SIGINT and not self._alone:
             # The next one may come during a wait for another process, where Python runs no handler. JAX would also
             # wait for the others at exit. So the system ends this process.

@@ -92,7 +92,8 @@ class Watcher(Action):
     def act(self, at: Boundary) -> None:
         if measured := self._measured:
             at.record(self.key, measured["norms"])
-            at.media.update({name: Histogram(*map(np.array, each)) for name, each in measured["histograms"].items()})
+            for name, (edges, counts) in measured["histograms"].items():
+                at.media[name] = Histogram(edges=np.array(edges), counts=np.array(counts))
         self._measured = None
 
     def state(self) -> Json:
@@ -132,5 +133,6 @@ class _Measures:
 
     def named(self, name: str) -> dict[str, Json]:
         return {
-            f"{name}/{name_of(path)}": [x.tolist() for x in each] for path, each in sorted(self._histograms.items())
+            f"{name}/{name_of(path)}": [each.edges.tolist(), each.counts.tolist()]
+            for path, each in sorted(self._histograms.items())
         }

@@ -23,8 +23,7 @@ _FREE = {None, b"", _RELEASED}  # an empty object is a lock file that was copied
 
 
 class Lock(Protocol):
-    def check(self) -> None:
-        """Raises LockLostError if another process has ever taken the lock over. Call it before each write."""
+    lease: int  # its number in a bucket, for `require_lease`. A lock on a disk cannot be lost, and has 0.
 
     def release(self) -> None: ...
 
@@ -48,6 +47,12 @@ def lock_run(run: Path) -> Lock:
             "log_name."
         )
     return lock
+
+
+def require_lease(run: Path, lease: int) -> None:
+    """Raises LockLostError if another job has ever taken the run over. Each process calls it before it writes."""
+    if buckets.read_if_there(_holders(run / _RUN_LOCK) / str(lease + 1)) is not None:
+        raise LockLostError(f"Another process has taken over {run}, while this one could not reach the bucket.")
 
 
 def is_held(run_folder: Path) -> bool | None:
@@ -78,6 +83,8 @@ class _FileLock:
     which `is_held` can ask about. Elsewhere, and on NFS, the flock itself shows as a record lock.
     """
 
+    lease = 0
+
     def __init__(self, path: Path) -> None:
         import filelock
 
@@ -90,9 +97,6 @@ class _FileLock:
                 _record_locks[self] = os.open(path, os.O_RDWR)
                 # This kind belongs to the open file, so its own process sees it too. The zeros mean the whole file.
                 fcntl.fcntl(_record_locks[self], fcntl.F_OFD_SETLK, struct.pack("h62x", fcntl.F_WRLCK))
-
-    def check(self) -> None:
-        pass
 
     def release(self) -> None:
         if self in _record_locks:
@@ -130,7 +134,7 @@ class _Lease:
     """
 
     def __init__(self, path: Path, number: int) -> None:
-        self._path, self._number, self._released = path, number, threading.Event()
+        self._path, self.lease, self._released = path, number, threading.Event()
         self._holding = in_background(self._hold, "lease")
 
     @staticmethod
@@ -149,12 +153,6 @@ class _Lease:
             buckets.write(path, _RELEASED)  # which stops such a holder, if it was only cut off
         return _Lease(path, last + 1)
 
-    def check(self) -> None:
-        if buckets.read_if_there(_holders(self._path) / str(self._number + 1)) is not None:
-            raise LockLostError(
-                f"Another process has taken over {self._path.parent}, while this one could not reach the bucket."
-            )
-
     def release(self) -> None:
         self._released.set()
         is_urgent = isinstance(sys.exception(), KeyboardInterrupt)
@@ -162,7 +160,7 @@ class _Lease:
             self._holding.result(_SECONDS_FOR_A_RELEASE_AFTER_CTRL_C if is_urgent else SECONDS_BETWEEN_RENEWALS)
 
     def _hold(self) -> None:
-        own = _holders(self._path) / str(self._number)
+        own = _holders(self._path) / str(self.lease)
         while not self._released.wait(SECONDS_BETWEEN_RENEWALS):
             with suppress(OSError):  # a save reports a server that is down
                 buckets.write(own, _new_token())

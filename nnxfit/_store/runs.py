@@ -10,7 +10,7 @@ import uuid
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import UnionType
 
@@ -81,7 +81,7 @@ def ranked(models: Iterable[BestModel]) -> list[BestModel]:
 
 @dataclass
 class Record:
-    """What `run.json` says of a run. The names of the fields are its keys."""
+    """What `run.json` says of a run."""
 
     log_name: str
     created: int  # nanoseconds since 1970, which orders runs where their names' local times cannot
@@ -98,7 +98,8 @@ class Record:
     launches: list[dict[str, Json]] = field(default_factory=list)  # how the run was started, and then resumed
 
     def write(self, folder: Path) -> None:
-        files.write_atomically(folder / RECORD, files.format_json({"format": VERSION, **asdict(self)}, RECORD, 1))
+        content = {"format": VERSION} | {key: getattr(self, key) for key in _RECORD | _OPTIONAL}
+        files.write_atomically(folder / RECORD, files.format_json(content, RECORD, 1))
 
     @staticmethod
     def read(folder: Path) -> "Record":
@@ -243,7 +244,8 @@ def is_own(checkpoint: Path) -> bool:
     if not is_intact(about):
         return True
     if "run" in about:
-        return about["name"] == checkpoint.name and recorded_time(checkpoint.parent) in (about["run"], None)
+        created = recorded_time(checkpoint.parent)  # a tool that edits JSON may have rounded it to a float
+        return about["name"] == checkpoint.name and (created is None or float(created) == float(about["run"]))
     # Format 2 may lack the signature. `save_ckpt` writes neither a score nor a resume point.
     return about.get("step") == step and ("metric" in about if kind == "best" else about.get("kind") == "resume")
 

@@ -25,7 +25,9 @@ _SECONDS_BETWEEN_UPLOADS = 30.0
 
 
 class RunStore:
-    """Does one piece of work at a time, in the order of the calls. A failure drops the rest, and `wait` raises it.
+    """Does one piece of work at a time, in the order of the calls.
+
+    After a failure no more work is done, and every `wait` raises it, until `forget_failure` is called.
 
     All processes make the same calls, and each writes its own shards. Process 0 writes the rest.
 
@@ -39,7 +41,7 @@ class RunStore:
         self.ckpt_dir = ckpt_dir
         self.log_dir = log_dir
         self.has_new_point = False
-        self._lock = lock
+        self._lease = cluster.on_leader(lambda: lock and lock.lease)
         self._channel = cluster.MAIN.for_another_thread() or cluster.MAIN
         self._job: futures.Future[None] | None = None
         self._deadline: float | None = None
@@ -72,7 +74,15 @@ class RunStore:
     def path_of(self, kind: str, step: int) -> Path | None:
         return self.ckpt_dir and self.ckpt_dir / runs.checkpoint_name(kind, step)
 
-    def save(self, kind: str, arrays: Tree, about: dict[str, Json], history: Sequence[Row] | None = None) -> None:
+    def save(
+        self,
+        kind: str,
+        arrays: Tree,
+        about: dict[str, Json],
+        history: Sequence[Row] | None = None,
+        *,
+        on_commit: Callable[[], object] = lambda: None,
+    ) -> None:
         """Starts writing the checkpoint of the step `about["step"]`."""
         if (path := self.path_of(kind, about["step"])) is None:
             return
@@ -91,6 +101,7 @@ class RunStore:
             earlier = [path.parent / name for name in self._channel.on_leader(prepare)]
             writer.write(path, arrays, about, history, earlier=earlier, channel=self._channel, guard=self.require_lock)
             self.has_new_point |= kind in POINTS
+            on_commit()
 
         self._start(write, self._all_agree)
 
@@ -103,14 +114,13 @@ class RunStore:
         return self._job is not None and not self._job.done()
 
     def wait(self) -> None:
-        if (job := self._job) is None:
-            return
-        patience = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
-        if not futures.wait([job], patience).done:
-            raise TimeoutError("It was told not to wait.")
-        self._job = None
-        if (error := job.exception()) is not None:
-            raise error
+        if failure := self._outcome():
+            raise failure
+
+    def forget_failure(self) -> BaseException | None:
+        """Waits, and returns what `wait` would raise. The store then takes work again."""
+        failure, self._job = self._outcome(), None
+        return failure
 
     def hurry(self, seconds: float) -> None:
         """From now on, all waits together take at most this long."""
@@ -147,8 +157,16 @@ class RunStore:
         """Raises unless this process may still write in the run's folders."""
         if self._released.is_set():
             raise locks.LockLostError("The run has been given up.")
-        if self._lock:
-            self._lock.check()
+        if self.ckpt_dir and self._lease:
+            locks.require_lease(self.ckpt_dir, self._lease)
+
+    def _outcome(self) -> BaseException | None:
+        if self._job is None:
+            return None
+        patience = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+        if not futures.wait([self._job], patience).done:
+            raise TimeoutError("It was told not to wait.")
+        return self._job.exception()
 
     def _all_agree(self, opinion: bool) -> bool:
         return all(self._channel.gather(opinion))

@@ -246,14 +246,14 @@ def test_a_lost_lease_stays_lost_and_its_late_renewal_harms_nobody(url, proxy, s
     second = locks.lock_run(place(url))
     may_land.set()
     assert landed.wait(60)
-    second.check()
+    locks.require_lease(place(url), second.lease)
     for end_of_another in (second.release, lambda: locks.lock_run(place(url)).release(), lambda: None):
         with pytest.raises(locks.LockLostError):
-            cut_off.check()
+            locks.require_lease(place(url), cut_off.lease)
         end_of_another()
     last = locks.lock_run(place(url))
     cut_off.release()
-    last.check()
+    locks.require_lease(place(url), last.lease)
     last.release()
 
 

@@ -300,3 +300,11 @@ def test_batches_on_devices_stay_there(form, kind, capfd):
     assert_same(run.model, expected, 1e-6)
     np.testing.assert_allclose(logits, expected(blobs(27)[0]), atol=1e-6)
     assert run.metrics["test/loss"] == pytest.approx(numpy_scores(logits, blobs(27)[1])["loss"])
+
+
+def test_the_default_device_is_the_only_one_used():
+    with jax.default_device(device := jax.devices()[2]):
+        seen = []
+        look = nnxfit.Callback(lambda run: seen.append(run.model.head.kernel[...].devices()), every=1)
+        run = bare_fit(Net(), blobs(32), optimizer=optax.sgd(0.1), num_epochs=1, callbacks=[look])
+    assert seen == [{device}] == [run.model.head.kernel[...].devices()]

@@ -105,6 +105,12 @@ def test_one_bad_example_stops_both_with_a_point_that_resumes_bit_for_bit(job):
     assert list(job[2].glob("checkpoints/label*/resume-00000001"))
 
 
+def test_a_failed_write_that_one_process_waits_for_stops_both_and_the_run_resumes(job):
+    for found in job[0]:
+        assert "No space left" in found["failed write"]["error"]
+        assert found["failed write"]["resumed"]["history"] == found["arrays"]["history"]
+
+
 def test_each_process_writes_and_reads_only_its_shards_and_one_device_loads_them(job):
     for found, own in zip(job[0], ([0, 1], [2, 3]), strict=True):
         assert found["files"]["written"] == [(0, i) for i in own]

@@ -168,8 +168,21 @@ def everything(me):
     found["NaN"] = error_of(
         lambda: train("nan", model=nnxfit.fsdp(Net(), min_size=1), callbacks=[Callback(ruin, every=1)])
     )
-    found["global batches"] = global_batches(me)
+    found["global batches"], found["failed write"] = global_batches(me), failed_write(me)
     return found | {"rows": same_or_shares(me), "bad": bad_examples(me), "files": sharded_files(me)}
+
+
+def failed_write(me):
+    """The disk is full for one write, and only process 0 waits for that."""
+    write = storage.write_arrays
+
+    def full_once(*_):
+        storage.write_arrays = write
+        raise OSError(28, "No space left on device")
+
+    storage.write_arrays = full_once
+    error = error_of(lambda: train("full", callbacks=[Callback(lambda run: me or run.best, every=1)]))
+    return {"error": error, "resumed": summary(train("full"))}
 
 
 def ruin(run):

@@ -1,5 +1,6 @@
 """A run removes only what it wrote, and notices when its best model has gone."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from helpers import Net, assert_same, blobs, checkpoints, quiet_fit, weights
 
 from nnxfit import Best, Callback, Checkpoint, list_runs, load_ckpt, load_run, save_ckpt
+from nnxfit._store import writer
 
 DATA = blobs(48)
 
@@ -106,3 +108,43 @@ def test_a_folder_that_holds_only_a_claim_is_not_the_newest_run():
     Path("checkpoints/default_29990101-000000").mkdir()
     Path("checkpoints/default_29990101-000000/.created").touch()
     assert train([1, 2]).ckpt_dir == first.ckpt_dir
+
+
+def test_a_best_model_that_is_put_back_while_the_run_goes_on_is_the_best_again():
+    path = train([1, 5, 2]).best.path
+    shutil.move(path, "away")
+    put_back = Callback(lambda run: run.epoch == 5 and shutil.move("away", path), every=1)
+    with pytest.warns(UserWarning, match="has been moved or deleted"):
+        run = train([1, 5, 2, 3, 3, 4], put_back)
+    assert run.best.path == path == load_run(run.ckpt_dir).best.path
+    assert_same(load_ckpt(Net(), run.ckpt_dir), train([1, 5], log_name="again").model)
+
+
+@pytest.mark.parametrize("failures", [1, 100])
+def test_a_best_model_whose_write_failed_is_written_later(monkeypatch, failures):
+    scores, write, left = [1, 5, 2, 3], writer.write, [failures]
+
+    def full_disk(folder, *args, **kwargs):
+        if folder.name == "best-00000006" and left[0]:
+            left[0] -= 1
+            raise OSError(28, "No space left on device")
+        write(folder, *args, **kwargs)
+
+    monkeypatch.setattr(writer, "write", full_disk)
+    with pytest.raises(OSError, match="No space left"):
+        train(scores, Callback(lambda run: run.best, every=1), Checkpoint(every=1))
+    assert load_run("checkpoints").status == "failed"
+    left[0] = 0
+    run = train(scores)
+    assert run.best.value == 5
+    assert_same(load_ckpt(Net(), run.best.path), train([1, 5], log_name="again").model)
+
+
+def test_a_run_owns_its_checkpoints_after_a_tool_has_rounded_the_numbers_of_its_record():
+    record = train([1, 2]).ckpt_dir / "run.json"
+    content = json.loads(record.read_text())
+    record.write_text(json.dumps(content | {"created": int(float(content["created"]))}))
+    run = train([1, 2, 3])
+    assert run.ckpt_dir == record.parent and [name for name in checkpoints(run.ckpt_dir) if "best" in name] == [
+        "best-00000009"
+    ]
