@@ -172,6 +172,7 @@ def test_what_a_reader_would_refuse_is_not_saved(tmp_path, monkeypatch):
     assert read(folder) == 1 and os.listdir() == ["one"]
 
 
+@pytest.mark.lower_bounds
 def test_every_dtype_and_shape_reads_back(tmp_path):
     dtypes = [bool, jnp.int4, np.int8, jnp.float8_e4m3fn, jnp.bfloat16, np.uint32, np.float32, np.complex64]
     shapes = [(), (0, 3), (5,), (100, 50)]

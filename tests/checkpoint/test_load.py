@@ -28,6 +28,7 @@ def test_an_abstract_model_is_filled_and_in_eval_mode():
     np.testing.assert_array_equal(model(DATA[0]), expected(DATA[0]))
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize("name", ["one", "a[1]", "a%20b#c?d", "a*", "a:b|c é"])
 def test_under_any_name_it_loads_and_orbax_reads_it_without_nnxfit(name):
     save_ckpt(saved(), name)
@@ -36,6 +37,7 @@ def test_under_any_name_it_loads_and_orbax_reads_it_without_nnxfit(name):
     np.testing.assert_array_equal(tree["head"]["kernel"], saved().head.kernel[...])
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     "form", [nnx.state, lambda m: nnx.to_pure_dict(nnx.state(m)), lambda m: nnx.state(m, nnx.Not(nnx.RngState))]
 )
@@ -50,12 +52,14 @@ def test_a_plain_orbax_save_loads_from_its_highest_number(form):
     assert_same(weights(load_ckpt(make(0), "plain", which=9), nnx.Param), weights(make(9), nnx.Param))
 
 
+@pytest.mark.lower_bounds
 def test_a_checkpoint_managers_folder_loads():
     with ocp.CheckpointManager(Path("managed").absolute()) as manager:
         manager.save(3, args=ocp.args.StandardSave(nnx.state(saved())))
     assert_same(load_ckpt(saved(0), "managed"), saved())
 
 
+@pytest.mark.lower_bounds
 def test_orbax_composites_prefixes_and_v1_load():
     import orbax.checkpoint.experimental.v1 as v1
 
@@ -199,6 +203,7 @@ def test_only_loads_a_backbone_under_a_new_head_and_reports_the_rest(capsys):
         load_ckpt(nnx.eval_shape(saved), "one", only=nnx.Not(head))
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.filterwarnings("ignore:The run's JAX version")
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/checkpoint/formats").glob("v*")), ids=lambda p: p.name)
 def test_every_released_format_loads_and_resumes(folder, monkeypatch):

@@ -36,6 +36,7 @@ def copies_of_a_kernel(width):
     return len({array.unsafe_buffer_pointer() for array in jax.live_arrays() if array.shape == (6, width)})
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["auto", "nnx.jit"])
 def test_the_arrays_exist_once_and_are_freed_without_a_full_collection(engine):
@@ -58,6 +59,7 @@ def test_the_arrays_exist_once_and_are_freed_without_a_full_collection(engine):
     assert set(counts) == {3} or engine == "nnx.jit"
 
 
+@pytest.mark.lower_bounds
 def test_frozen_arrays_are_never_copied():
     model = Net()
     frozen = model.hidden.kernel.get_value().unsafe_buffer_pointer()
@@ -119,6 +121,7 @@ def test_a_callback_that_fails_after_changing_the_structure_leaves_a_working_mod
     assert quiet_fit(Net(), DATA, resume=True).step == 100
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_a_copy_of_the_model_and_a_loss_that_closes_over_it_stay_valid():
     model = Net()

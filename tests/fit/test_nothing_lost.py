@@ -200,6 +200,8 @@ def test_a_forked_worker_can_be_terminated():
     assert codes == [-signal.SIGTERM]
 
 
+@pytest.mark.lower_bounds
+@pytest.mark.slow
 def test_sigterm_to_the_whole_process_group_saves_and_exits_with_143():
     pytest.importorskip("torch")
     script = """

@@ -78,6 +78,7 @@ def test_a_failing_callback_leaves_a_run_that_resumes_bit_for_bit(step):
     assert_same_run(train(), train(name="unbroken"))
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 @pytest.mark.slow
 def test_a_signal_saves_and_then_ends_as_it_would_have(number, raised):
@@ -364,6 +365,7 @@ def test_a_full_disk_is_raised_and_damages_nothing():
     assert train(model=Net(stateful=True, width=4000), **wide).step == 28
 
 
+@pytest.mark.lower_bounds
 def test_a_run_in_progress_cannot_be_taken_by_another():
     def intrude(run):
         with pytest.raises(RuntimeError, match="locked"):
@@ -386,6 +388,6 @@ def test_a_moved_project_resumes_and_reopens():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["mlp", "conv"])
+@pytest.mark.parametrize("model", ["mlp", pytest.param("conv", marks=pytest.mark.release)])
 def test_killed_processes_resume_bit_for_bit(model):
     assert "4 kills" in python(ROOT / "tests/fit/kills.py", "--kills", 4, "--model", model)

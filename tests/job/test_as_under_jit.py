@@ -112,6 +112,7 @@ def test_an_intermediate_may_follow_the_batchs_shape_and_is_in_no_checkpoint():
     assert_same(nnxfit.load_ckpt(Net()), plain, 1e-6)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_an_objective_sees_the_weights_of_a_module_that_is_no_pytree():
     def penalised(model, batch, clock):

@@ -100,7 +100,7 @@ def cases():
     quick = {next(case for case in every if name in case) for name in (*FORMS, *STRUCTURES, *TASKS)}
     for seed, case in enumerate(every):
         if case in quick or seed < 90:
-            yield pytest.param(*case, seed, marks=() if case in quick else pytest.mark.slow)
+            yield pytest.param(*case, seed, marks=pytest.mark.slow if case in quick else pytest.mark.release)
 
 
 class Model(nnx.Module):

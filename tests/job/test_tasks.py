@@ -201,6 +201,7 @@ def test_tags_of_minus_100_are_left_out(columns, loss_fn):
     assert evaluate(model, (X, tags), loss_fn=loss_fn, batch_size=16) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_padding_is_left_out_beside_a_penalty_and_among_several_outputs():
     def loss_fn(outputs, labels):

@@ -73,6 +73,22 @@ CASES = {
     "sophia": Case(contrib.sophia, RATE, ("obj_fn",)),
     "split_real_and_imaginary": Case(around(contrib.split_real_and_imaginary)),
 }
+# CI runs these: one for each extra argument, each unusual state and each way to find the rate.
+ONE_OF_EACH_KIND = (
+    "adam",
+    "apply_if_finite",
+    "flatten",
+    "fromage",
+    "lbfgs",
+    "momo",
+    "muon",
+    "prodigy",
+    "sam",
+    "sam_opaque",
+    "schedule_free",
+    "sm3",
+    "sophia",
+)
 REFUSED = {
     "dpsgd": lambda rate: contrib.dpsgd(rate, 1.0, 1.0, 0),
     "differentially_private_aggregate": lambda rate: optax.chain(
@@ -156,6 +172,7 @@ def assert_like_a_plain_loop(tx, case):
     assert rates == pytest.approx([case.rate] * len(rates))
 
 
+@pytest.mark.lower_bounds
 def test_every_export_of_optax_is_listed():
     def makes_a_transformation(thing):
         function = thing.func if isinstance(thing, functools.partial) else thing
@@ -172,11 +189,14 @@ def test_every_export_of_optax_is_listed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", [FORMS["bare"], nested], ids=["bare", "nested"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.release) for name in CASES]
+)
 def test_each_optimizer_equals_a_plain_loop(name, form):
     assert_like_a_plain_loop(form(CASES[name].make), CASES[name])
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     ("name", "form"),
     [("sophia", "partitioned"), ("sam_opaque", "chained"), ("reduce_on_plateau", "injected")],

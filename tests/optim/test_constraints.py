@@ -13,7 +13,7 @@ HEAD_KERNEL = nnx.All(nnx.PathContains("head"), nnx.PathContains("kernel"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(jnp.float32, marks=pytest.mark.release), jnp.bfloat16])
 @pytest.mark.parametrize(
     ("project", "holds"),
     [

@@ -45,6 +45,7 @@ def only(name):
     return lambda params: nnx.map_state(lambda path, _: path[0] == name, nnx.as_pure(params))
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     "tx",
     [

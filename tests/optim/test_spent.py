@@ -35,6 +35,7 @@ def spent_warnings(call):
     return [each for each in caught if "schedule" in str(each.message)]
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.parametrize(
     ("tx", "message"),
     [

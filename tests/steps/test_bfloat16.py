@@ -42,6 +42,7 @@ class Mixed(nnx.Module):
         return self.conv(x) + self.rnn(self.attention(x.reshape(-1, 3, 2)))[:, -1]
 
 
+@pytest.mark.lower_bounds
 def test_on_a_gpu_every_product_takes_and_gives_bfloat16():
     text = traced(HALF, Mixed, DATA).lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(dot_general|convolution).*: (\(.*\) -> .*)", text)
@@ -50,6 +51,7 @@ def test_on_a_gpu_every_product_takes_and_gives_bfloat16():
     assert not re.search(r"stablehlo\.(exponential|rsqrt|log|reduce)\b.*bf16", text)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_training_follows_float32_and_the_weights_stay_float32():
     half, full = (
@@ -89,7 +91,8 @@ def stack(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["mlp", pytest.param("resnet", marks=pytest.mark.slow), pytest.param("transformer", marks=pytest.mark.slow)]
+    "kind",
+    ["mlp", pytest.param("resnet", marks=pytest.mark.release), pytest.param("transformer", marks=pytest.mark.slow)],
 )
 def test_the_compiled_step_needs_half_the_scratch_memory(kind):
     batch = jax.ShapeDtypeStruct((256, 64, 32), np.float32), jax.ShapeDtypeStruct((256,), np.int32)

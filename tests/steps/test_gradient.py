@@ -95,7 +95,7 @@ def test_a_token_weighted_loss_is_a_mean_over_tokens_even_where_a_batch_has_none
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parts", [2, 5, 100])
+@pytest.mark.parametrize("parts", [pytest.param(2, marks=pytest.mark.release), 5, 100])
 @pytest.mark.parametrize(
     ("loss", "data"), [(objective, DATA), (masked, {"x": X, "mask": MASK})], ids=["mean", "tokens"]
 )
@@ -128,6 +128,7 @@ def test_microbatches_need_less_memory():
     assert split < whole / 4
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_microbatches_advance_random_streams_and_refuse_batch_statistics():
     step, model = gradient_step(objective, microbatches=3), Net(stateful=True)
@@ -192,6 +193,7 @@ def test_frozen_weights_and_their_statistics_stay_bit_identical_and_have_no_opti
     assert_same(model, plain, 1e-5)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 def test_lora_trains_the_adapters_alone():
     def build():

@@ -53,6 +53,7 @@ def test_the_samples_covariance_is_the_gauss_newton_matrix(make, labels, loss, s
     assert np.linalg.norm(run.optimizer.opt_state[0].estimate[...] - exact) < 0.04 * np.linalg.norm(exact)
 
 
+@pytest.mark.lower_bounds
 @pytest.mark.slow
 @pytest.mark.parametrize(("every", "factors"), [(1, [0, 1, 2, 3]), (2, [0, 1, 1, 2])])
 def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
