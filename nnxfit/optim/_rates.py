@@ -205,7 +205,7 @@ def warn_if_spent(optimizers: Mapping[str, nnx.Optimizer]) -> None:
                 f"{which} has already taken {steps:,} steps and its learning-rate schedule"
                 f"{f' for {labels}' if labels else ''} has ended, so this whole run trains at the schedule's final "
                 "rate. To start the schedule over, build a new nnx.Optimizer. To start afresh, build a new model too.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
