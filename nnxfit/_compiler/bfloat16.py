@@ -72,7 +72,8 @@ def _narrow(program: Any, redo: bool) -> Any:
 def _is_narrowed(eqn: Any) -> bool:
     if eqn.primitive.name not in _PRODUCTS or any(v.aval.dtype != jnp.float32 for v in (*eqn.invars, *eqn.outvars)):
         return False
-    if eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2 and not jax.config.jax_default_matmul_precision:
+    is_highest_by_default = jax.config.jax_default_matmul_precision in ("highest", "float32")
+    if eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2 and not is_highest_by_default:
         return False  # the layer has asked for it
     if eqn.primitive.name != "dot_general":
         return True
