@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nnxfit import data, loggers, metrics, models, optim, privacy
     from nnxfit._base.period import Period
+    from nnxfit._base.task import Task
     from nnxfit._engine.fsdp import fsdp
     from nnxfit._export import export
     from nnxfit._inference import evaluate, predict
+    from nnxfit._job.defaults import eval_step, loss_fn, natural_gradient_step
     from nnxfit._range_test import find_lr
     from nnxfit._report.listing import list_runs
     from nnxfit._report.parameters import parameter_table
@@ -20,9 +22,7 @@ if TYPE_CHECKING:
     from nnxfit._run.run import Run, load_run
     from nnxfit._run.watch import Watch
     from nnxfit._steps.clock import Clock
-    from nnxfit._steps.defaults import eval_step, loss_fn
     from nnxfit._steps.gradient import gradient_step
-    from nnxfit._steps.natural import natural_gradient_step
     from nnxfit._steps.readings import Mean
     from nnxfit._store.model import load_ckpt, save_ckpt
     from nnxfit._sweep.sweep import sweep
@@ -38,6 +38,7 @@ __all__ = [
     "Mean",
     "Period",
     "Run",
+    "Task",
     "Watch",
     "data",
     "eval_step",
@@ -86,10 +87,11 @@ _MODULE_OF = {
     "list_runs": "_report.listing",
     "parameter_table": "_report.parameters",
     "Clock": "_steps.clock",
-    "eval_step": "_steps.defaults",
-    "loss_fn": "_steps.defaults",
+    "eval_step": "_job.defaults",
+    "loss_fn": "_job.defaults",
     "gradient_step": "_steps.gradient",
-    "natural_gradient_step": "_steps.natural",
+    "natural_gradient_step": "_job.defaults",
+    "Task": "_base.task",
     "Mean": "_steps.readings",
     "sweep": "_sweep.sweep",
     "lr_schedule": "optim._schedule",

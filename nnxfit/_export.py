@@ -14,7 +14,7 @@ from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.graph import Arrays, by_path, eval_graph, name_of, require_concrete
 from nnxfit._base.text import some
 from nnxfit._compiler import onnx_file
-from nnxfit._steps.fields import CallReader
+from nnxfit._job.fields import CallReader
 from nnxfit._types import PyTree
 from nnxfit.data._fields import common_length
 from nnxfit.data._reader import to_numpy

@@ -10,11 +10,13 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, devices
 from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._base.task import Kind, Task, as_task
 from nnxfit._engine.inference import Moment, Scorer, outputs
 from nnxfit._engine.layout import BatchAxis, Layout
 from nnxfit._engine.runner import FastRunner, Runner, why_not_fast
+from nnxfit._job.declared import Declaration
+from nnxfit._job.fields import CallReader
 from nnxfit._job.job import Planner, Scored
-from nnxfit._steps.fields import CallReader
 from nnxfit._types import Data, Metric, PyTree
 from nnxfit.data._open import open_source
 
@@ -29,6 +31,7 @@ def evaluate(
     loss_fn: Callable[..., PyTree] | None = None,
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
+    task: Task | Kind | None = None,
 ) -> dict[str, Metric]:
     """Computes metrics over a whole data set, with the model in eval mode. The model is not changed.
 
@@ -39,9 +42,10 @@ def evaluate(
             has step 0, epoch 1 and progress 1. None gives "loss", and also "accuracy" if the labels are classes.
         batch_size: as for `fit`.
         max_batches: evaluates only this many batches from the start. None means all.
-        loss_fn: as for `fit`. None means cross-entropy. It cannot be combined with `eval_step`.
+        loss_fn: as for `fit`. None means the task's default loss. It cannot be combined with `eval_step`.
         mesh: the devices to run on, as for `fit`.
         batch_axis: the mesh axis that splits each batch, as for `fit`.
+        task: as for `fit`.
 
     Returns:
         The value of each metric, by name.
@@ -61,7 +65,8 @@ def evaluate(
         if eval_step is not None:
             raise ValueError("Pass eval_step or loss_fn, and not both: eval_step alone decides what is scored.")
     graph, state, layout = _placed(model, mesh, batch_axis)
-    job = Planner(model, layout, batch_size).describe(None, [Scored(data, "data", eval_step, max_batches)], loss_fn)
+    planner = Planner(model, layout, batch_size, Declaration.of(model, as_task(task)))
+    job = planner.describe(None, [Scored(data, "data", eval_step, max_batches)], loss_fn)
     ((source, step, check),) = job.scoring
     scorer = Scorer(source, (Runner if why_not_fast() else FastRunner)(step, check, layout, Stopwatch()), max_batches)
     scorer.prepare(graph, state)

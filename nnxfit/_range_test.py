@@ -14,6 +14,7 @@ from nnxfit._base import checks
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import without_sown
 from nnxfit._base.period import Period
+from nnxfit._base.task import Kind, Task
 from nnxfit._engine.layout import BatchAxis
 from nnxfit._report.figures import figure
 from nnxfit._run.callbacks import Callback
@@ -73,6 +74,7 @@ def find_lr(
     seed: int = 0,
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
+    task: Task | Kind | None = None,
 ) -> RangeTest:
     """Finds a learning rate: trains a copy of the model at a growing rate, until the loss diverges.
 
@@ -90,6 +92,7 @@ def find_lr(
         seed: as for `fit`.
         mesh: as for `fit`.
         batch_axis: as for `fit`.
+        task: as for `fit`.
 
     Returns:
         An object with the `rates` that were tried, their smoothed `losses`, a `plot()` method, and a `suggestion`,
@@ -134,6 +137,7 @@ def find_lr(
             seed=seed,
             mesh=mesh,
             batch_axis=batch_axis,
+            task=task,
             ckpt_dir=None,
             log_dir=None,
             progress=False,

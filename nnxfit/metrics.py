@@ -19,9 +19,11 @@ from flax import nnx
 from nnxfit._base import checks
 from nnxfit._base.devices import unsplit
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._steps import classes, roc, smoothed
-from nnxfit._steps.readings import Sum, Tally, scalar_loss, standing_for, widen
-from nnxfit._steps.supervised import heads
+from nnxfit._base.task import PADDING, Task, ignored_by
+from nnxfit._steps import classes, roc
+from nnxfit._steps.losses import carrying
+from nnxfit._steps.readings import Mean, Sum, Tally, scalar_loss, standing_for, widen
+from nnxfit._steps.supervised import paired
 from nnxfit._types import Metric, PyTree
 
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
 _Finish = Callable[[np.ndarray], np.ndarray]
 
 
+@carrying(Task("regression"))
 def mse(outputs: PyTree, targets: PyTree) -> jax.Array:
     """The mean squared error, for use as `loss_fn`.
 
@@ -59,9 +62,10 @@ def mse(outputs: PyTree, targets: PyTree) -> jax.Array:
     >>> float(metrics.mse(np.array([1.0, 5.0]), np.array([1.0, 2.0])))
     4.5
     """
-    return reduce(add, (_squared(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
+    return reduce(add, (classes.squared(_errors(*pair)).mean() for pair in _pairs(outputs, targets)))
 
 
+@carrying(Task("regression"))
 def l1(outputs: PyTree, targets: PyTree) -> jax.Array:
     """The mean absolute error, for use as `loss_fn`.
 
@@ -143,7 +147,7 @@ def psnr(outputs: jax.Array, targets: jax.Array, peak: float = 1.0) -> Sum:
     {'psnr': 20.0}
     """
     errors = _errors(outputs, targets)
-    return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, _squared(errors).sum())
+    return summed(_decibels, checks.positive("peak", peak) ** 2 * errors.size, classes.squared(errors).sum())
 
 
 def snr(outputs: jax.Array, targets: jax.Array) -> Sum:
@@ -164,8 +168,8 @@ def snr(outputs: jax.Array, targets: jax.Array) -> Sum:
     {'snr': 20.0}
     """
     signal = widen(targets)
-    total, noise = signal.sum(), _squared(_errors(outputs, targets)).sum()
-    sums = (signal.size, total.real, total.imag, _squared(signal).sum(), noise)
+    total, noise = signal.sum(), classes.squared(_errors(outputs, targets)).sum()
+    sums = (signal.size, total.real, total.imag, classes.squared(signal).sum(), noise)
     return summed(lambda n, real, imag, squares, noise: _decibels(squares - (real**2 + imag**2) / n, noise), *sums)
 
 
@@ -362,8 +366,8 @@ def perplexity(logits: jax.Array, labels: jax.Array) -> Sum:
     8.0
     """
     form = classes.known_form(logits, labels)
-    losses, counted = classes.cross_entropy(logits, labels, form)[0], classes.compare(logits, labels, form).counted
-    mean = classes.weighted_mean(losses, counted, None)
+    losses, _ = classes.cross_entropy(logits, labels, form, (PADDING,), classes.convention.value.are_probabilities)
+    mean = classes.weighted_mean(losses, classes.compare(logits, labels, form).counted, None)
     return summed(lambda total, count: np.exp(total / count), mean.total, mean.count)
 
 
@@ -395,9 +399,21 @@ def cross_entropy(
     ):
         raise ValueError(f"class_weights must be a list of a finite weight of 0 or more for each class, got {weights}.")
 
+    scale = None if weights is None else tuple(weights.tolist())
+    left_out = sorted({*(i for i, weight in enumerate(scale or ()) if weight == 0), *([int(ignore)] * (ignore >= 0))})
+
+    @carrying(Task("classes", ignore=ignore), tuple(left_out))
     def cross_entropy(logits: PyTree, labels: jax.Array) -> jax.Array:
-        logits, labels = heads(logits, jnp.asarray(labels))[""]
-        mean = smoothed.cross_entropy(logits, labels, float(smoothing), weights, int(ignore))
+        logits, labels = paired(logits, jnp.asarray(labels))[""]
+        form, declared = classes.known_form(logits, labels), classes.convention.value.declared
+        are_probabilities = declared is not None and declared.outputs == "probabilities"
+        ignored = (*ignored_by(declared), int(ignore))
+        losses, weight = classes.cross_entropy(
+            logits, labels, form, ignored, are_probabilities, float(smoothing), scale
+        )
+        if form == "one-hot":  # a row of zeros is padding too
+            losses, weight = (jnp.where(labels.max(-1) > 0, each, 0) for each in (losses, weight))
+        mean = Mean(losses.sum(), weight.sum())
         return standing_for(scalar_loss(mean), mean)
 
     return cross_entropy
@@ -408,7 +424,7 @@ def _of_each_class(logits: jax.Array, labels: jax.Array, score: Callable[..., np
     form, zeros = classes.require_form(logits, labels), jnp.zeros(classes.count_classes(logits.shape), jnp.int32)
     predicted, true, counted = (unsplit(x).ravel() for x in classes.compare(logits, labels, form))
     counts = [zeros.at[true].add(counted & (predicted == true)), *(zeros.at[x].add(counted) for x in (true, predicted))]
-    left_out = classes.left_out() if classes.known_form(logits, labels) in ("index", "one-hot") else ()
+    left_out = classes.convention.value.left_out if classes.known_form(logits, labels) in ("index", "one-hot") else ()
 
     def finish(hits: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         scores = np.nan_to_num(score(hits, true, predicted))
@@ -447,10 +463,6 @@ def _pairs(outputs: PyTree, targets: PyTree) -> list[tuple[jax.Array, jax.Array]
         names = [[name_of(path) or "one array" for path in paths] for paths in (ours, theirs)]
         raise ValueError(f"The outputs are {names[0]} and the targets {names[1]}. Give them one structure.")
     return [(ours[path], theirs[path]) for path in ours]
-
-
-def _squared(values: jax.Array) -> jax.Array:
-    return jnp.square(values.real) + jnp.square(values.imag) if jnp.iscomplexobj(values) else jnp.square(values)
 
 
 def _errors(outputs: jax.Array, targets: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 
@@ -126,13 +126,14 @@ class Graph:
     def read(self, node: Node, before: Arrays) -> Arrays:
         """The arrays of `node` after a step, without the values that the step added with `sow`."""
         graphdef, state = nnx.split(node)
-        if graphdef != self._graphdef and (lost := list(_changes_of_structure(self.merge(before), node))):
+        found = by_path(state)
+        has_changed = graphdef != self._graphdef or found.keys() != set(self.paths)
+        if has_changed and (lost := list(_changes_of_structure(self.merge(before), node))):
             warnings.warn(
                 f"The step sets {some(lost)}, and that does not last to the next step. To keep a value, store it in "
-                "an nnx.Variable that __init__ creates.",
+                "an nnx.Variable that __init__ creates with an array of its final shape.",
                 stacklevel=1,
             )
-        found = by_path(state)
         after = [_plain(found.get(path, old)) for path, old in zip(self.paths, before, strict=True)]
         for i, (old, new) in enumerate(zip(before, after, strict=True)):
             if new is old or jax.numpy.shape(new) == jax.numpy.shape(old):
@@ -200,7 +201,8 @@ def _changes_of_structure(before: Node, after: Node) -> Iterator[str]:
         held = vars(earlier[path]) if path in earlier else {}
         for name, value in vars(module).items():
             if isinstance(value, nnx.Variable):
-                is_new = not isinstance(held.get(name), nnx.Variable)
+                old = held.get(name)
+                is_new = not isinstance(old, nnx.Variable) or by_path(old).keys() != by_path(value).keys()
                 lost = is_new and not isinstance(value, nnx.Intermediate) and not _is_sown(value)
             else:
                 old = held.get(name)
@@ -249,10 +251,10 @@ def set_mode(model: nnx.Module, *, training: bool) -> None:
                 set_view(**{name: FLAGS[name] == training for name in names})
 
 
-def set_eval_mode_for_now(model: nnx.Module) -> Callable[[], None]:
-    """Sets eval mode, and returns a function that brings the earlier mode back."""
+def set_mode_for_now(model: nnx.Module, *, training: bool) -> Callable[..., None]:
+    """Sets a mode, and returns a function that brings the earlier one back: in all modules, or in those given."""
     before = [(module, dict(vars(module))) for _, module in nnx.iter_modules(model)]
-    set_mode(model, training=False)
+    set_mode(model, training=training)
     earlier = [
         (module, name, value)
         for module, attributes in before
@@ -260,8 +262,10 @@ def set_eval_mode_for_now(model: nnx.Module) -> Callable[[], None]:
         if name in _FLAX_FLAGS or vars(module).get(name) is not value
     ]
 
-    def restore() -> None:
+    def restore(only: Iterable[nnx.Module] | None = None) -> None:
+        chosen = None if only is None else set(map(id, only))
         for module, name, value in earlier:
-            setattr(module, name, value)
+            if chosen is None or (id(module) in chosen and value is not None):  # None is a mode that was never set
+                setattr(module, name, value)
 
     return restore

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Params = dict[str, Any]
+from nnxfit._compiler.jaxprs import Params
+
 Convolve = Callable[[Params, jax.Array, jax.Array], jax.Array]
 
 _MAX_TAPS = 49  # each is an operation to compile
@@ -18,7 +18,12 @@ _NARROW = 16  # output channels
 
 
 def faster_form(
-    image: jax.ShapeDtypeStruct, kernel: jax.ShapeDtypeStruct, params: Params, *, one_device: bool
+    image: jax.ShapeDtypeStruct,
+    kernel: jax.ShapeDtypeStruct,
+    params: Params,
+    readers: list[Params],
+    *,
+    one_device: bool,
 ) -> Callable[..., jax.Array] | None:
     """Only channels-last has a fast kernel. XLA moves the axes itself, but not inside a loop."""
     lhs, rhs, _ = params["dimension_numbers"]
@@ -27,6 +32,9 @@ def faster_form(
     kernel_shape = [kernel.shape[axis] for axis in (*rhs[2:], rhs[1], rhs[0])]
     float32 = image.dtype == kernel.dtype == jnp.float32 and params["preferred_element_type"] in (None, jnp.float32)
     convolve = _choose(image_shape, kernel_shape, ordered) if one_device and float32 else _plain
+    # The check costs a sixth of a step. A NaN that also enters a kernel's gradient spoils the update in any case.
+    if convolve in (_by_phases, _in_pairs) and not any(each["dimension_numbers"][0][0] for each in readers):
+        convolve = partial(_if_finite, convolve)
     if convolve is _plain and ordered == params:
         return None
     return partial(_in_order, partial(convolve, ordered), params["dimension_numbers"])
@@ -78,6 +86,11 @@ def _extent(image: Sequence[int], kernel: Sequence[int], params: Params) -> list
 
 def _plain(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
     return lax.conv_general_dilated_p.bind(image, kernel, **params)
+
+
+def _if_finite(convolve: Convolve, params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """For a form that pads the kernel with zeros. They would carry a NaN or an infinity out of its window."""
+    return lax.cond(jnp.isfinite(image.sum()), partial(convolve, params), partial(_plain, params), image, kernel)
 
 
 def _in_pairs(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:

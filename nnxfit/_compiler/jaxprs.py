@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,7 +13,8 @@ from jax.extend import core
 from nnxfit._types import Leaf, PyTree
 
 Replacement = Callable[..., jax.Array] | None
-Rule = Callable[[str, list[Any], dict[str, Any]], Replacement]
+Params = dict[str, Any]
+Rule = Callable[[str, list[Any], Params, list[Params]], Replacement]
 
 _NEWEST_KNOWN = (0, 12, 1)  # the cap in pyproject.toml
 # Before this, an operation under Explicit axes refuses an input that is whole on the same mesh with Auto axes.
@@ -24,6 +26,7 @@ _CALLS = frozenset({"jit", "pjit"})
 # Their bodies have types of their own, which a replacement traced outside would not match.
 _OPAQUE = frozenset({"shard_map", "pallas_call"})
 _ROUNDINGS = frozenset({"round", "floor", "ceil", "sign"})
+_KEEP_VALUES = frozenset({"reshape", "squeeze", "slice", "transpose", "broadcast_in_dim", "convert_element_type"})
 _SHORT_ARRAY = 64
 _ASSUMED_WHILE_TRIPS = 16
 _FLOPS_PER_ELEMENT = 4
@@ -41,7 +44,8 @@ def call(closed: core.ClosedJaxpr, *arrays: Leaf) -> list[Leaf]:
 def rewrite(program: Any, rule: Rule) -> Any:
     """Replaces operations, at any depth.
 
-    `rule(name, operand types, params)` returns None, or a function of the operands with the same result type.
+    `rule(name, operand types, params, readers)` returns None, or a function of the operands with the same result type.
+    `readers` are the params of all operations of that name which read its first operand.
     An operation of one operand is first offered together with the one that made the operand, as "first+second",
     with the first's operands and the params of both.
     """
@@ -49,10 +53,15 @@ def rewrite(program: Any, rule: Rule) -> Any:
         return program.replace(jaxpr=rewrite(program.jaxpr, rule))
 
     makers = {eqn.outvars[0]: eqn for eqn in program.eqns if len(eqn.outvars) == 1}
+    readers = defaultdict(list)
+    for eqn in program.eqns:
+        for atom in eqn.invars:
+            readers[eqn.primitive, id(atom)].append(eqn.params)
     eqns = []
     for eqn in program.eqns:
+        own = readers[eqn.primitive, id(eqn.invars[0])] if eqn.invars else []
         first = makers.get(eqn.invars[0]) if len(eqn.invars) == 1 and isinstance(eqn.invars[0], core.Var) else None
-        if replacement := (first and _replacement([first, eqn], rule)) or _replacement([eqn], rule):
+        if replacement := (first and _replacement([first, eqn], rule, own)) or _replacement([eqn], rule, own):
             eqn = replacement
         elif eqn.primitive.name not in _OPAQUE:
             eqn = with_bodies(eqn, lambda body: rewrite(body, rule))
@@ -60,11 +69,11 @@ def rewrite(program: Any, rule: Rule) -> Any:
     return program.replace(eqns=eqns)
 
 
-def _replacement(chain: list[Any], rule: Rule) -> Any:
+def _replacement(chain: list[Any], rule: Rule, readers: list[Params]) -> Any:
     operands = [v.aval for v in chain[0].invars]
     params = chain[0].params | chain[-1].params
     params |= {"out_sharding": None} if "out_sharding" in params else {}
-    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, params)
+    function = rule("+".join(eqn.primitive.name for eqn in chain), operands, params, readers)
     if function is None:
         return None
     with chain[-1].ctx.manager:
@@ -98,6 +107,43 @@ def with_bodies(eqn: Any, change: Callable[[Any], Any]) -> Any:
 
 def bodies(eqn: Any) -> list[Any]:
     return list(map(_open, _programs_in(eqn)))
+
+
+def inlined(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The program with the bodies of its jitted functions in their places."""
+    eqns, consts = [], dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+
+    def add(jaxpr: Any, names: dict[Any, Any]) -> list[Any]:
+        def renamed(atoms: Sequence[Any]) -> list[Any]:
+            return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name in _CALLS:
+                body = _open(eqn.params["jaxpr"])
+                consts.update(zip(body.constvars, eqn.params["jaxpr"].consts, strict=True))
+                results = add(body, dict(zip(body.invars, renamed(eqn.invars), strict=True)))
+            else:
+                results = [core.Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(invars=renamed(eqn.invars), outvars=results))
+            names |= zip(eqn.outvars, results, strict=True)
+        return renamed(jaxpr.outvars)
+
+    outvars = add(closed.jaxpr, {})
+    return core.ClosedJaxpr(
+        closed.jaxpr.replace(constvars=list(consts), eqns=eqns, outvars=outvars), list(consts.values())
+    )
+
+
+def sigmoids(closed: core.ClosedJaxpr) -> list[bool]:
+    """Which of the program's outputs come from a sigmoid, with nothing but changes of shape and type after it."""
+    if not are_known():
+        return []
+    jaxpr, found = inlined(closed).jaxpr, set()
+    for eqn in jaxpr.eqns:
+        keeps_one = eqn.primitive.name in _KEEP_VALUES and id(eqn.invars[0]) in found
+        if keeps_one or eqn.primitive.name == "logistic":
+            found.add(id(eqn.outvars[0]))
+    return [id(var) in found for var in jaxpr.outvars]
 
 
 def transformed(fn: Callable[..., PyTree], change: Callable[[Any], Any]) -> Callable[..., PyTree]:

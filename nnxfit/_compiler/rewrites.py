@@ -12,15 +12,16 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from nnxfit._compiler import convolutions, jaxprs
+from nnxfit._compiler.jaxprs import Params
 from nnxfit._types import Leaf
 
 
 def faster_form(
-    name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any], *, one_device: bool
+    name: str, operands: list[jax.ShapeDtypeStruct], params: Params, readers: list[Params], *, one_device: bool
 ) -> Callable[..., jax.Array] | None:
     """A rule for `jaxprs.rewrite`."""
     if name == "conv_general_dilated":
-        return convolutions.faster_form(operands[0], operands[1], params, one_device=one_device)
+        return convolutions.faster_form(operands[0], operands[1], params, readers, one_device=one_device)
     if name == "dot_general" and one_device and _sums_over_leading_axes(params):
         return partial(_dense_kernel_gradient, params)
     if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p and _tiles(params):
@@ -33,12 +34,12 @@ def faster_form(
     return None
 
 
-def _sums_over_leading_axes(params: dict[str, Any]) -> bool:
+def _sums_over_leading_axes(params: Params) -> bool:
     (left, right), (batched, _) = params["dimension_numbers"]
     return not batched and len(left) > 1 and tuple(left) == tuple(right) == tuple(range(len(left)))
 
 
-def _dense_kernel_gradient(params: dict[str, Any], left: jax.Array, right: jax.Array) -> jax.Array:
+def _dense_kernel_gradient(params: Params, left: jax.Array, right: jax.Array) -> jax.Array:
     # To sum over both examples and tokens, XLA first makes a transposed copy. Over one axis it needs none.
     count = len(params["dimension_numbers"][0][0])
     rows = math.prod(left.shape[:count])
@@ -47,7 +48,7 @@ def _dense_kernel_gradient(params: dict[str, Any], left: jax.Array, right: jax.A
     return product.reshape(left.shape[count:] + right.shape[count:])
 
 
-def _tiles(params: dict[str, Any]) -> bool:
+def _tiles(params: Params) -> bool:
     window = tuple(params["window_dimensions"])
     return window == tuple(params["window_strides"]) and not np.any(params["padding"]) and math.prod(window) <= 16
 
@@ -68,7 +69,7 @@ def _max_pool_gradient(window: tuple[int, ...], cotangent: jax.Array, image: jax
     return jnp.pad(gradient, [(0, full - part) for full, part in zip(image.shape, covered, strict=True)])
 
 
-def _is_plain_sum(image: Leaf, params: dict[str, Any]) -> bool:
+def _is_plain_sum(image: Leaf, params: Params) -> bool:
     dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
     return image.dtype == jnp.float32 and image.size > 0 and not dilated and not np.any(params["padding"])
 
@@ -79,13 +80,13 @@ def _sum_pool(window: tuple[int, ...], image: jax.Array) -> jax.Array:
     return reduce(lax.add, (lax.slice(image, offset, covered, window) for offset in np.ndindex(window)))
 
 
-def _spreads_over_tiles(params: dict[str, Any]) -> bool:
+def _spreads_over_tiles(params: Params) -> bool:
     """A sum pool's gradient pads between the cotangent's elements, so that a sliding window holds one of them."""
     axes = zip(params["padding_config"], params["window_dimensions"], params["window_strides"], strict=True)
     return all(low == between == width - 1 <= high and stride == 1 for (low, high, between), width, stride in axes)
 
 
-def _sum_pool_gradient(params: dict[str, Any], cotangent: jax.Array, filler: jax.Array) -> jax.Array:
+def _sum_pool_gradient(params: Params, cotangent: jax.Array, filler: jax.Array) -> jax.Array:
     window = params["window_dimensions"]
     spread = cotangent + (math.prod(window) - 1) * filler if math.prod(window) > 1 else cotangent
     for axis, width in enumerate(window):
@@ -113,7 +114,7 @@ def without_padding(program: Any, mesh: Mesh | None, parts: int) -> Any:
     whole = PartitionSpec()
 
     def rule(
-        name: str, operands: list[jax.ShapeDtypeStruct], params: dict[str, Any]
+        name: str, operands: list[jax.ShapeDtypeStruct], params: Params, _: object
     ) -> Callable[..., jax.Array] | None:
         if name not in _SCATTERS or not any(size % parts for size in operands[1].shape[:-1]):
             return None

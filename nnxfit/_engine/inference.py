@@ -17,7 +17,6 @@ from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.program import StepRange
 from nnxfit._engine.runner import Runner, why_not_fast
-from nnxfit._steps.call import Call
 from nnxfit._types import Leaf, Metric, PyTree
 from nnxfit.data._blocks import Destination
 from nnxfit.data._fields import BatchSpec
@@ -95,7 +94,9 @@ class Scorer:
         return runner.accumulator.read(fetch(recent[-1]))
 
 
-def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Layout) -> Iterator[PyTree]:
+def outputs(
+    graph: Graph, state: Arrays, call: Callable[..., PyTree], source: Source, layout: Layout
+) -> Iterator[PyTree]:
     """The model's outputs on the host, batch by batch."""
     programs: dict[BatchSpec, _Forward] = {}
     pending: deque[tuple[PyTree, BatchSpec]] = deque()
@@ -113,7 +114,9 @@ def outputs(graph: Graph, state: Arrays, call: Call, source: Source, layout: Lay
     yield from (_own_rows(*each) for each in pending)
 
 
-def _forward(graph: Graph, state: Arrays, call: Call, fields: Arrays, spec: BatchSpec, layout: Layout) -> _Forward:
+def _forward(
+    graph: Graph, state: Arrays, call: Callable[..., PyTree], fields: Arrays, spec: BatchSpec, layout: Layout
+) -> _Forward:
     """The last of `fields` is the batch's number, which a model that needs `rngs` gets its keys from."""
     shardings = [array.sharding for array in state]
 

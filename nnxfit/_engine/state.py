@@ -17,7 +17,7 @@ from nnxfit._base.graph import (
     name_of,
     replaced,
     require_concrete,
-    set_eval_mode_for_now,
+    set_mode_for_now,
     without_sown,
 )
 from nnxfit._engine.layout import Layout
@@ -82,7 +82,7 @@ class TrainState:
         The model is in eval mode meanwhile, so that calling it disturbs neither statistics nor random streams.
         """
         given = self.hand_over()
-        restore_mode = set_eval_mode_for_now(self.model)
+        restore_mode = set_mode_for_now(self.model, training=False)
         try:
             use()
         finally:

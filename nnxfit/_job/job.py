@@ -1,44 +1,52 @@
 """The description of a job: which step each data set gets, and what its batches mean."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
+from nnxfit._base.checks import brief
+from nnxfit._base.task import Task
 from nnxfit._base.text import some
 from nnxfit._engine.layout import Check, Layout
-from nnxfit._job import own_steps, supervised
-from nnxfit._job.next_token import Shifted, warn_of_own_step
-from nnxfit._job.own_steps import Classifier, EvalStep
-from nnxfit._job.supervised import Described, describe_task
-from nnxfit._job.tasks import Use, by_form
-from nnxfit._job.tracer import Tracer
-from nnxfit._steps import defaults
-from nnxfit._steps.classes import Task
+from nnxfit._job import defaults, own_steps
+from nnxfit._job.declared import Declaration
+from nnxfit._job.fields import CallReader
+from nnxfit._job.own_steps import EvalStep, OwnStep
+from nnxfit._job.supervised import Described, Describer, describe_head
+from nnxfit._job.uses import Tracer, Use
+from nnxfit._steps.classes import Convention, Head
 from nnxfit._steps.complete import Step, for_scoring, for_training, set_train_mode
-from nnxfit._steps.fields import CallReader
-from nnxfit._steps.gradient import GradientStep, Objective, TrainStep
+from nnxfit._steps.gradient import GradientStep, TrainStep
 from nnxfit._steps.losses import LossFn
 from nnxfit._steps.natural import NaturalStep
-from nnxfit._steps.objective import objective_score
+from nnxfit._steps.readings import explaining_tracers
 from nnxfit._types import Data, PyTree
+from nnxfit.data._fields import lengths, spec_of
 from nnxfit.data._open import open_source
-from nnxfit.data._reader import BatchReader
+from nnxfit.data._reader import BatchReader, on_host
 from nnxfit.data._source import Source
 
+Augment = Callable[[jax.Array, PyTree], PyTree]
 LossFunction = Callable[..., PyTree]
+
+INFERRED = "inferred"
 
 
 class Training(NamedTuple):
-    """What `fit` trains on. A `train_step` of None is the default one."""
+    """What `fit` trains on. A `train_step` of None is the default one, with the two options that come last."""
 
     source: Source
     train_step: TrainStep | None
     wrt: nnx.filterlib.Filter
+    augment: Augment | None = None
+    microbatches: int = 1
+    bfloat16: bool = False
 
 
 class Scored(NamedTuple):
@@ -58,151 +66,168 @@ class DataAndStep(NamedTuple):
     check: Check | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    """Worked out once, before anything is compiled or written.
+    """Worked out once, before the step is compiled or anything is written.
 
     Attributes:
+        task: None where it is not sure.
+        origin: where the task came from.
         usual_metrics: what picks the best model where the user names nothing, in order of preference.
         facts: the description in words, as lines of the banner.
     """
 
     training: DataAndStep | None
     scoring: tuple[DataAndStep, ...]
+    task: Task | None
+    origin: str
     usual_metrics: tuple[str, ...]
     facts: Mapping[str, str]
 
 
 class Planner:
-    """Opens a job's data sets, and then describes the job.
+    """Opens a job's data sets, and then describes the job."""
 
-    Args:
-        wants_accuracy: whether the user has named an accuracy to rank models by, so that one must be reported.
-    """
-
-    def __init__(
-        self, model: nnx.Module, layout: Layout, batch_size: int | None, *, wants_accuracy: bool = False
-    ) -> None:
-        self._wants_accuracy = wants_accuracy
-        self._model, self._layout, self._batch_size = model, layout, batch_size
-        self._as_it_is = BatchReader()
+    def __init__(self, model: nnx.Module, layout: Layout, batch_size: int | None, said: Declaration) -> None:
+        self._model, self._layout, self._batch_size, self._said = model, layout, batch_size, said
+        self._as_it_is = BatchReader(said.task)
 
     def open(self, data: Data, name: str, *, labelled: bool, seed: int | None = None) -> Source:
-        """Opens a data set: for a default step if `labelled`, and otherwise for a step of the user's."""
+        """Opens a data set: for a default step if `labelled`, and otherwise for the user's own code."""
         return open_source(data, name, self._batch_size, self._for_call if labelled else self._as_it_is, seed)
 
     def describe(self, training: Training | None, sets: Sequence[Scored], loss_fn: LossFunction | None) -> Job:
-        train_step, wrt = (training.train_step, training.wrt) if training else (None, ...)
-        if isinstance(train_step, NaturalStep) and train_step.loss_fn and loss_fn is None:
-            loss_fn = train_step.loss_fn.function
-        objective = train_step.objective if isinstance(train_step, GradientStep) else None
-        # A set is scored by its eval_step, or else loss_fn, or else the objective, or else the default loss.
-        scores = [each.eval_step or (objective if loss_fn is None else None) for each in sets]
-        uses = [
-            Use(self.open(each.data, each.name, labelled=score is None), False, each.max_batches)
-            for each, score in zip(sets, scores, strict=True)
-        ]
-        trained = [Use(training.source, True)] if training else []
-        _require_same_classes([use.source for use in trained + uses])
+        step, wrt = (training.train_step, training.wrt) if training else (None, ...)
+        objective = step.objective if isinstance(step, GradientStep) else None
+        is_supervised = step is None or isinstance(step, NaturalStep)
+        # Each data set, with the user's function for it. That of a scored one is its eval_step, or else the objective.
+        functions = [(self._trained(training, is_supervised), objective)] if training else []
+        for each in sets:
+            score = each.eval_step or (objective if loss_fn is None else None)
+            functions.append(
+                (Use(self.open(each.data, each.name, labelled=score is None), False, each.max_batches), score)
+            )
+        uses = [use for use, _ in functions]
+        _require_same_classes([use.source for use in uses])
+
         tracer = Tracer(self._model, self._layout, lambda model: set_train_mode(model, wrt))
-        described = self._describe_labelled(tracer, trained + uses, train_step, loss_fn)
+        labelled = [use for use, function in functions if (is_supervised if use.trains else function is None)]
+        described = self._describe_labelled(tracer, labelled, step, loss_fn)
+        main, others = uses[0].source, [pair for pair in functions if pair[0].source not in described]
+        own = own_steps.describe(tracer, self._said, others, described[main].head if main in described else None)
+        found: dict[Source, Described | OwnStep] = {**described, **own}
 
-        classifiers = self._find_classifiers(
-            tracer, zip(trained + uses, [objective] * len(trained) + scores, strict=True)
-        )
+        def scoring(source: Source) -> DataAndStep:
+            if source in own:
+                score = own[source].score
+            else:
+                score = for_scoring(described[source].steps.score, Convention.of(self._said.task, found[source].head))
+            assert score is not None
+            return DataAndStep(source, score, found[source].check)
 
-        for use in trained + uses:
-            if use.source not in described and classifiers.get(use.source) is None:
-                warn_of_own_step(use, f"nnxfit does not shift them for {'a train' if use.trains else 'an eval'}_step")
-
-        def task_of(source: Source) -> Task | None:
-            if source in described:
-                return described[source].steps.tasks.get("")
-            return found.loss.task if (found := classifiers.get(source)) else None
-
-        def check_of(source: Source) -> Check | None:
-            if source in described:
-                return described[source].check
-            if (found := classifiers.get(source)) is None or len(jax.tree.leaves(source.first)) > 2:
-                return None  # a further field may be a mask that hides any label
-            return lambda batch: found.loss.warn_of_strays(batch[found.key], source.reader)
-
-        def scoring(source: Source, score: EvalStep | None) -> DataAndStep:
-            if score is None:
-                return DataAndStep(
-                    source, for_scoring(described[source].steps.score, task_of(source)), check_of(source)
-                )
-            if source in classifiers:
-                own, found = task_of(source), classifiers[source]
-                form = own.form if own and found and found.has_accuracy else None
-                return DataAndStep(source, for_scoring(objective_score(score, form), own), check_of(source))
-            name = own_steps.name_of_bare_value(tracer, score, source, wants_accuracy=self._wants_accuracy)
-            return DataAndStep(source, for_scoring(lambda model, batch, clock: score(model, batch), task, name), None)
-
-        main = (trained + uses)[0].source
-        task = task_of(main)
-        ranked = task_of(uses[0].source) if uses else None
+        scored = [use.source for use in uses if not use.trains]
+        task, origin = self._task_of(found[main])
         # Most tags are absent, so their accuracy is high for a model that has learnt nothing. A language model is
         # judged by its perplexity.
-        by_loss = (ranked and ranked.form == "tags") or any(isinstance(d.steps, Shifted) for d in described.values())
-        step = for_training(_step(train_step, described.get(main)), task) if training else None
+        by_loss = any((head := found[each].head) and head.form == "tags" for each in scored[:1])
+        by_loss |= any(each.steps.shifts for each in described.values())
+        by_loss = self._said.task.kind != "classes" if self._said.task else by_loss
         return Job(
-            DataAndStep(main, step, check_of(main)) if step else None,
-            tuple(scoring(use.source, score) for use, score in zip(uses, scores, strict=True)),
-            ("loss", "accuracy") if by_loss else ("accuracy", "loss"),
-            self._facts(list(described.values()), task)
+            training=self._training(training, uses[0], found[main]) if training else None,
+            scoring=tuple(map(scoring, scored)),
+            task=task,
+            origin=origin,
+            usual_metrics=("loss", "accuracy") if by_loss else ("accuracy", "loss"),
+            facts=_facts(list(described.values()), found[main].head, task, origin)
             | ({"padding": main.padding.describe()} if main.padding else {}),
         )
 
     @cached_property
     def _for_call(self) -> CallReader:
-        return CallReader(self._model, on_mesh=self._layout.active)
+        return CallReader(self._model, task=self._said.task or self._said.usual, on_mesh=self._layout.active)
+
+    def _trained(self, training: Training, is_supervised: bool) -> Use:
+        """`augment` is run on the first batch, so that the job is described as it is trained."""
+        if training.augment is None:
+            return Use(training.source, True)
+        first = training.source.first
+        batch = jax.tree.map(lambda x, kind: np.asarray(x, kind.dtype), on_host(first), spec_of(first).types())
+        with self._layout.active():
+            augmented = on_host(jax.jit(partial(_augmented, training.augment))(jax.random.key(0), batch))
+        return Use(training.source, True, augmented=self._for_call.batch(augmented) if is_supervised else augmented)
 
     def _describe_labelled(
-        self, tracer: Tracer, uses: list[Use], train_step: TrainStep | None, loss_fn: LossFunction | None
+        self, tracer: Tracer, uses: list[Use], step: TrainStep | None, loss_fn: LossFunction | None
     ) -> dict[Source, Described]:
-        if not (uses := [use for use in uses if use.source.reader.needs_labels]):
-            return {}
-        for use in uses[1:] if self._batch_size and uses[0].trains else ():
+        def describe(loss_fn: LossFunction | None, uses: list[Use]) -> dict[Source, Described]:
+            loss = None if loss_fn is None or loss_fn is defaults.loss_fn else LossFn(loss_fn)
+            return Describer(tracer, self._for_call, loss, self._said)(uses) if uses else {}
+
+        for use in uses[1:] if self._batch_size and uses and uses[0].trains and uses[0].augmented is None else ():
             _require_same_rank(uses[0].source, use.source)
-        describe = partial(supervised.describe, tracer, self._for_call, wants_accuracy=self._wants_accuracy)
-        if isinstance(train_step, NaturalStep) and train_step.loss_fn and train_step.loss_fn.function is not loss_fn:
-            return describe(_as_loss(train_step.loss_fn.function), uses[:1]) | describe(_as_loss(loss_fn), uses[1:])
-        return describe(_as_loss(loss_fn), uses)
+        trained = step.loss_fn.function if isinstance(step, NaturalStep) and step.loss_fn else loss_fn
+        if loss_fn is None or loss_fn is trained:
+            return describe(trained, uses)
+        return describe(trained, uses[:1]) | describe(loss_fn, uses[1:])
 
-    def _find_classifiers(
-        self, tracer: Tracer, uses: Iterable[tuple[Use, EvalStep | None]]
-    ) -> dict[Source, Classifier | None]:
-        """An entry for each data set whose function is an objective."""
-        objectives: dict[int, tuple[Objective, list[Use]]] = {}  # by id, since a callable may not be hashable
-        for use, function in uses:
-            if function is not None and (use.trains or id(function) in objectives or own_steps.is_objective(function)):
-                objectives.setdefault(id(function), (function, []))[1].append(use)
-        found: dict[Source, Classifier | None] = {}
-        for objective, its_uses in objectives.values():
-            for group in by_form(its_uses):
-                classifier = own_steps.find_classifier(tracer, objective, group, wants_accuracy=self._wants_accuracy)
-                found |= {use.source: classifier for use in group}
-        return found
+    def _training(self, training: Training, use: Use, found: Described | OwnStep) -> DataAndStep:
+        step, augment = training.train_step, training.augment
+        if isinstance(found, Described):
+            if isinstance(step, NaturalStep):
+                step = replace(step, read=lambda model, batch: (found.steps, batch))
+            else:
+                step = GradientStep(found.steps.objective, training.microbatches, training.bfloat16)
+            if augment:  # later batches are seen only on the device
+                found.check(use.first, may_be_mixed=True)
 
-    def _facts(self, described: list[Described], task: Task | None) -> dict[str, str]:
-        if not described:
-            return {"task": describe_task(task)} if task else {}
-        ignored = self._for_call.ignored
-        return described[0].facts() | ({"ignored": some(ignored, 8)} if ignored else {})
+        def prepare(key: jax.Array, batch: PyTree) -> PyTree:
+            assert augment is not None
+            batch = _augmented(augment, key, batch)
+            return self._for_call.on_device(batch) if isinstance(found, Described) else batch
+
+        assert step is not None
+        whole = for_training(step, Convention.of(self._said.task, found.head), augment and prepare)
+        return DataAndStep(use.source, whole, None if augment else found.check)
+
+    def _task_of(self, found: Described | OwnStep) -> tuple[Task | None, str]:
+        said, head, described = self._said, found.head, found if isinstance(found, Described) else None
+        if said.task:
+            return said.task, said.origin
+        ours = described and described.steps.loss_fn and described.steps.loss_fn.ours
+        if described and not described.is_sure:
+            return None, INFERRED
+        if described and described.is_text:
+            task = Task("next_token", shift=described.steps.shifts)
+        elif head:
+            task = Task(
+                "tags" if head.form == "tags" else "classes",
+                outputs="probabilities" if head.are_probabilities else "logits",
+            )
+        elif ours:
+            task = ours.task
+        else:
+            return (Task("other") if described else None), INFERRED
+        if said.usual and said.usual.kind == task.kind:
+            return task, said.origin
+        return task, "from the loss" if ours and ours.task.kind == task.kind else INFERRED
 
 
-def _as_loss(loss_fn: LossFunction | None) -> LossFn | None:
-    return None if loss_fn in (None, defaults.loss_fn) else LossFn(loss_fn)  # type: ignore[arg-type]
+def _facts(described: list[Described], head: Head | None, task: Task | None, origin: str) -> dict[str, str]:
+    if not described:
+        return {"task": f"{describe_head(head) if head else task.kind} ({origin})"} if task else {}
+    facts, ignored = described[0].facts(), described[0].reader.ignored
+    facts["task"] += f" ({origin})"
+    for why in [each.obstacle for each in described if each.obstacle][:1]:
+        facts["scores"] = f"depend on the batch size, since the loss {why}"
+    return facts | ({"ignored": some(ignored, 8)} if ignored else {})
 
 
-def _step(train_step: TrainStep | None, described: Described | None) -> TrainStep:
-    if described is None:
-        assert train_step is not None
-        return train_step
-    if isinstance(train_step, NaturalStep):
-        return replace(train_step, supervised=described.steps)
-    return GradientStep(described.steps.objective)
+def _augmented(augment: Augment, key: jax.Array, batch: PyTree) -> PyTree:
+    with explaining_tracers("augment"):
+        result = augment(key, batch)
+    if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(result)) or not lengths(result):
+        raise TypeError(f"augment(key, batch) must return the batch, with arrays in it, and returns {brief(result)}.")
+    return jax.tree.map(lambda leaf: leaf, result)  # with its dicts in the order that they have after jax.jit
 
 
 def _require_same_classes(sources: list[Source]) -> None:

@@ -1,17 +1,22 @@
 """The labels' values on the host: what they show about the task, and whether they fit it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 
+import jax
 import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
-from nnxfit._steps.classes import PADDING, Task
+from nnxfit._base.task import PADDING
+from nnxfit._job.uses import Use
+from nnxfit._steps.classes import Head
+from nnxfit._steps.supervised import Supervised
 from nnxfit._types import PyTree
+from nnxfit.data._fields import TOKENS, Batch
 
 _MOST_OTHERS = 4
-_REGRESSION = "For regression, pass a loss_fn such as nnxfit.metrics.mse."
+_REGRESSION = "For regression, pass task='regression'."
 
 
 @dataclass(frozen=True)
@@ -77,32 +82,82 @@ def counted(labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return labels[weights != 0]
 
 
-def label_problem(task: Task, labels: np.ndarray) -> str | None:
-    """What keeps the default loss from taking these labels, if anything."""
-    if task.form == "one-hot":
-        if _are_distributions(labels) or _are_distributions(labels[(labels != PADDING).any(-1)]):
+def has_label(uses: Sequence[Use], wanted: tuple[int, ...]) -> bool:
+    """Whether one of these labels is in the data that is in memory, or comes with its padding."""
+    if PADDING in wanted and any(use.source.padding and use.source.padding.pads_labels for use in uses):
+        return True
+    seen = (each for use in uses for each in (use.first.labels, *use.labels(use.in_memory())))
+    return any(cluster.together(lambda: any(np.isin(x, wanted).any() for each in seen for x in jax.tree.leaves(each))))
+
+
+def pad_tokens(use: Use, left_out: tuple[int, ...]) -> tuple[int, ...]:
+    """The tokens that are padding at the start of a text. One that starts every text, just once, is not."""
+    tokens = use.first.inputs.get(TOKENS, next(iter(use.first.inputs.values())))
+    if not left_out or np.shape(tokens) != use.first.labels.shape:
+        return ()
+    is_left_out = np.isin(tokens, left_out)
+    starts_all = is_left_out[:, 0].all() and not is_left_out[~is_left_out.all(1), 1].any()
+    return () if all(cluster.gather(bool(starts_all))) else left_out
+
+
+def any_counts(steps: Supervised, batch: Batch) -> bool:
+    for name, labels in by_name(batch.labels).items():
+        kept = ~np.isin(labels, (*steps.ignored, *(steps.heads[name].left_out if name in steps.heads else ())))
+        if steps.shifts:
+            kept[:, 0] = False
+        if counted(kept, batch.weights if steps.takes_weights else None).any():
+            return True
+    return False
+
+
+def warn_if_none_counts(use: Use, has_any: Callable[[PyTree], bool]) -> None:
+    if not any(cluster.together(lambda: has_any(use.first) or any(map(has_any, use.as_stepped())))):
+        where = use.source.name if use.source.in_memory and use.augmented is None else f"the start of {use.source.name}"
+        use.source.reader.warn_once(
+            f"No label in {where} counts, so nothing is learnt from it. Each is -100, is ignored or has the weight 0. "
+            "If the texts were truncated, check that more than their prompts is left."
+        )
+
+
+def label_problem(
+    head: Head, labels: np.ndarray, ignored: tuple[int, ...], *, soft: bool, zero_rows: bool
+) -> str | None:
+    """Why these labels do not go with the head, if they do not.
+
+    Args:
+        soft: whether a yes or no may be a probability.
+        zero_rows: whether a one-hot row may be all zeros.
+    """
+    if head.form == "values":
+        return None
+    if head.form == "one-hot":
+        if _are_distributions(labels):
+            return None
+        if _are_distributions(labels[(labels != PADDING).any(-1) & (labels.any(-1) | (not zero_rows))]):
             return None
         return (
             "Labels with the logits' shape must be one-hot rows or probabilities, which sum to 1, and these do not. "
-            f"If they are tags, pass loss_fn=optax.sigmoid_binary_cross_entropy. {_REGRESSION}"
+            f"If they are tags, pass task='tags'. {_REGRESSION}"
         )
-    if labels.dtype.kind not in "biu" and not (is_whole := labels == np.round(labels)).all():
+    may_be_fractions = labels.dtype.kind in "biu" or (soft and head.form != "index")
+    if not may_be_fractions and not (is_whole := labels == np.round(labels)).all():
         return f"Labels must be class numbers, got {labels[~is_whole].flat[0]}. {_REGRESSION}"
-    count = task.classes if task.form == "index" else 2
-    if (wrong := outside(labels, count)).size and (wrong := wrong[wrong != PADDING]).size:
+    count = head.classes if head.form == "index" else 2
+    if (wrong := np.setdiff1d(outside(labels, count), ignored)).size:
         outputs = {"index": f"a model with {count} logits", "binary": "a model with one logit", "tags": "tags"}
         return (
-            f"Labels must lie in 0..{count - 1} for {outputs[task.form]}, got {wrong[0]}. Number the classes from 0, "
-            f"and give the model an output for each. To leave a label out, make it -100. {_REGRESSION}"
+            f"Labels must lie in 0..{count - 1} for {outputs[head.form]}, got {wrong[0]}. Number the classes from 0, "
+            f"and give the model an output for each. To leave a label out, make it -100, or pass "
+            f"task=Task(..., ignore={wrong[0]:g}). {_REGRESSION}"
         )
     return None
 
 
-def outside(labels: np.ndarray, classes: int) -> np.ndarray:
+def outside(labels: np.ndarray, classes: float) -> np.ndarray:
     """The distinct values that are not class numbers."""
-    if not labels.size or (labels.min() >= 0 and labels.max() < classes):
+    if not labels.size or (labels.min() >= 0 and labels.max() <= classes - 1):
         return labels[:0]
-    return np.unique(labels[(labels < 0) | (labels >= classes)])
+    return np.unique(labels[(labels < 0) | (labels > classes - 1)])
 
 
 def _are_distributions(rows: np.ndarray) -> bool:

@@ -1,26 +1,26 @@
 """Labels that equal the input tokens. They must be shifted by one, or the model learns to copy its input."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from nnxfit._base import cluster, devices
-from nnxfit._base.graph import by_path
-from nnxfit._job.tasks import OwnLoss, Use, at_hand
-from nnxfit._job.tracer import Tracer
-from nnxfit._steps.classes import PADDING, spread
-from nnxfit._steps.fields import CallReader
-from nnxfit._steps.losses import Result
-from nnxfit._steps.supervised import Supervised, heads
+from nnxfit._base.graph import by_path, replaced
+from nnxfit._base.task import Task, ignored_by
+from nnxfit._job.fields import CallReader
+from nnxfit._job.inferred import Trial
+from nnxfit._job.labels import by_name
+from nnxfit._job.uses import Tracer, Use
+from nnxfit._steps.classes import Head
+from nnxfit._steps.supervised import Supervised, paired, real_positions
 from nnxfit._types import PyTree
-from nnxfit.data._fields import LABEL_NAMES, Batch, keys_named, spec_of
-
-TOKENS = "input_ids"
+from nnxfit.data._fields import MASK, TOKENS, Batch, label_key, spec_of
 
 # Reading stops once this many labels differ from their inputs, if they are most of those read.
 _ENOUGH_OTHERS = 4096
@@ -29,28 +29,7 @@ _LEAST_RUN = 4
 _LOGITS_COMPARED = 64
 _ROWS_AT_ONCE = 4096
 _BY_HAND = "To predict the next token, give the inputs tokens[:-1] and the labels tokens[1:]."
-
-
-@dataclass(frozen=True)
-class Shifted(Supervised):
-    """Scores the output at each position against the label at the next."""
-
-    def loss(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> Result:
-        return super().loss(*self._aligned(outputs, batch), epoch)
-
-    def _accuracies(self, outputs: PyTree, batch: Batch, epoch: jax.Array) -> dict[str, PyTree]:
-        return super()._accuracies(*self._aligned(outputs, batch), epoch)
-
-    def _aligned(self, outputs: PyTree, batch: Batch) -> tuple[PyTree, Batch]:
-        shape = batch.labels.shape
-        labels = batch.labels[:, 1:]
-        weights = None if batch.weights is None else spread(batch.weights, shape)[:, 1:]
-        if self.loss_fn is not None:
-            outputs = jax.tree.map(lambda x: x[:, :-1] if jnp.shape(x)[:2] == shape else x, outputs)
-        else:  # padding the labels is cheaper than slicing the logits, which copies them
-            labels = jnp.pad(labels.astype(jnp.int32), [(0, 0), (0, 1)], constant_values=PADDING)
-            weights = None if weights is None else jnp.pad(weights, [(0, 0), (0, 1)])
-        return outputs, batch._replace(labels=labels, weights=weights)
+_DECLARE = "To predict the next token, pass task='next_token'."
 
 
 @dataclass(frozen=True)
@@ -71,15 +50,14 @@ class Copies:
             return np.sum([self.counts(part) for part in parts], axis=0)
         tokens = np.asarray(tokens)
         counted = (labels >= 0) & ~np.isin(labels, self.left_out)
-        for mask in (batch.inputs.get("attention_mask"), batch.weights):
+        for mask in (batch.inputs.get(MASK), batch.mask, batch.weights):
             if getattr(mask, "shape", None) == labels.shape:
                 counted &= np.asarray(mask) != 0
         differ = counted & (labels != tokens)
-        same = counted & ~differ
-        runs = (same[:, 1:] & same[:, :-1] & (tokens[:, 1:] != tokens[:, :-1])).sum(1)
-        # Where a token repeats, its label is the same whether it has been shifted or not.
-        same[:, :-1] &= tokens[:, 1:] != tokens[:, :-1]
-        return np.array([same.sum(), differ.sum(), ((runs >= _LEAST_RUN) & ~differ.any(1)).sum()])
+        same, changes = counted & ~differ, tokens[..., 1:] != tokens[..., :-1]
+        runs = (same[..., 1:] & same[..., :-1] & changes).sum(-1)
+        same[..., :-1] &= changes  # where a token repeats, its label is the same whether it has been shifted or not
+        return np.array([same.sum(), differ.sum(), ((runs >= _LEAST_RUN) & ~differ.any(-1)).sum()])
 
     def survey(self, batches: Iterable[Batch]) -> np.ndarray:
         def read() -> list[int]:
@@ -93,66 +71,182 @@ class Copies:
         return np.sum(cluster.together(read), axis=0)
 
 
-def find_shift(
-    tracer: Tracer, reader: CallReader, steps: Supervised, use: Use, own_loss: OwnLoss | None
-) -> tuple[Supervised, Callable[[Batch], None] | None]:
-    """The steps for one data set, and the check that its later batches agree with those that were seen.
+class Shift(NamedTuple):
+    is_text: bool = False  # whether the job is to predict the next token
+    shifts: bool = False
+    check: Callable[[Batch], None] | None = None  # that later batches agree with those that were seen
+    is_sure: bool = True
 
-    Args:
-        own_loss: what is known of the user's loss, or None for the default one.
+
+@dataclass(frozen=True)
+class ShiftFinder:
+    """Infers whether a data set's labels are to be shifted.
+
+    Attributes:
+        output: the name of the logits among the model's outputs.
+        trial: what is known of the user's loss, if it was tried.
+        usual: what a pretrained model is usually trained for.
     """
-    if own_loss and own_loss.probe and not own_loss.task:
-        return steps, None  # the loss was seen not to compare an output with its own label, so it shifts them itself
-    source, task = use.source, steps.tasks.get("")
-    named = [name for name, place in reader.fields.inputs.items() if TOKENS in (name, *place[-1:])]
-    argument = next(iter([name for name in named if name in source.first.inputs] or source.first.inputs), "")
-    if task is None or task.form != "index" or not _are_tokens(source.first.inputs.get(argument), source.first.labels):
-        if named or any(path[-1] == TOKENS for path in by_path(source.first.inputs)):
-            _warn_if_copies(use, partial(_tokens_of_call, argument), f"nnxfit cannot shift them here. {_BY_HAND}")
-        return steps, None
-    copies = Copies(argument, task.left_out)
-    same, others, copied_rows = copies.survey(at_hand(use))
-    if same <= others and not copied_rows:
-        return steps, _warning_of_copies(copies, reader, source.name) if named else None
 
-    sees = _what_outputs_see(tracer, reader, source.first, argument)
-    if sees == "earlier" or (sees == "later" and (others or not named)):
-        return steps, None  # a model that shifts its own inputs, a denoiser or an autoencoder
-    found = f"{same / (same + others):.0%} of the labels" if others else "The labels"
-    found += f" of {source.name} equal the input tokens, and are not shifted"
-    if sees == "later":
-        reader.warn_once(
-            f"{found}, since the model sees later tokens. It is scored on copying its input. For a masked language "
-            "model, mask some inputs and make the other labels -100. For a causal one, use a causal mask."
+    tracer: Tracer
+    reader: CallReader
+    output: str
+    trial: Trial | None
+    usual: Task | None
+
+    def __call__(self, head: Head | None, use: Use) -> Shift:
+        trial, reader, first = self.trial, self.reader, use.first
+        if trial and trial.probe and trial.probe.works and not head:
+            return Shift()  # the loss was seen not to compare an output with its own label, so it shifts them itself
+        argument, named = _tokens_argument(reader, first)
+        is_causal = self.usual is not None and self.usual.kind == "next_token"
+        if head is None or head.form != "index" or not _are_tokens(first.inputs.get(argument), first.labels):
+            for name in by_name(first.labels) if named or TOKENS in _leaves_by_name(first.inputs) else ():
+                _warn_if_copies(
+                    use, partial(_tokens_of_call, argument, name), f"nnxfit cannot shift them here. {_BY_HAND}"
+                )
+            return Shift()
+        copies, serve = Copies(argument, head.left_out), reader.tokens_are_labels(first)
+        same, others, copied_rows = (1, 0, 0) if serve else copies.survey(use.as_stepped())
+        if same <= others and not copied_rows:
+            return Shift(is_causal, check=partial(_warn_of_later_copies, copies, use) if named else None)
+
+        sees = ("own" if is_causal else "later") if self.usual else self._what_outputs_see(first, argument)
+        if sees == "earlier" or (sees == "later" and (others or not named)):
+            return Shift(is_text=sees == "earlier")  # a model that shifts its own inputs, a denoiser or an autoencoder
+        found = f"{same / (same + others):.0%} of the labels" if others else "The labels"
+        found += f" of {use.source.name} equal the input tokens, and are"
+        if sees == "later":
+            reader.warn_once(
+                f"{found} not shifted, since the model sees later tokens. It is scored on copying its input. For a "
+                "masked language model, mask some inputs and make the other labels -100. For a causal one, use a "
+                "causal mask."
+            )
+        elif others or not (named or is_causal) or (trial and not trial.aligns):
+            hint = "" if named else f" Or name the inputs {TOKENS!r}."
+            reader.warn_once(f"{found} not shifted, so the model is scored on copying its input. {_DECLARE}{hint}")
+        else:
+            if sees is None:
+                reader.warn_once(
+                    f"{found} shifted by one, although it is not sure that the model needs that, so no accuracy is "
+                    "reported. If it does, pass task='next_token'. If it shifts its own inputs, pass "
+                    "Task('next_token', shift=False)."
+                )
+            return Shift(is_text=True, shifts=True, check=partial(_require_copies, copies), is_sure=sees is not None)
+        return Shift()
+
+    def _what_outputs_see(self, first: Batch, argument: str) -> Literal["earlier", "own", "later"] | None:
+        """The last token that a position's output depends on, found by changing a token in one of the data's texts."""
+        tokens, real = np.asarray(first.inputs[argument]), real_positions(first)
+        real = np.ones(tokens.shape, bool) if real is None else np.asarray(real)
+        # A token is replaced by the one before it. The best places are inside a text, away from what may be padding.
+        merit = (tokens[:, 1:] != tokens[:, :-1]) * (1 + (real & (tokens != 0))[:, :-1] * (real & (tokens != 0))[:, 1:])
+        merit[:, :-1] += (merit[:, :-1] > 0) * (merit[:, 1:] > 1)
+        row = int((merit == merit.max()).sum(1).argmax())
+        places = np.flatnonzero(merit[row] == merit.max()) + 1
+        graph, spec = self.tracer.graph(training=False), spec_of(first)
+        text = jax.tree.map(lambda x: np.asarray(x[row : row + 1] if x.shape[:1] == (spec.size,) else x), first)
+
+        def some_logits(model: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
+            outputs = self.reader.call(model, inputs, jax.random.key(0), training=False)
+            logits = by_name(outputs)[self.output] if self.output else paired(outputs, text.labels)[""][0]
+            return logits[0, :, :_LOGITS_COMPARED].astype(jnp.float32)
+
+        @jax.jit
+        def forward(arrays: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
+            """Weights that start at zero would hide what they later let through."""
+            noise = {i: 0.1 * jnp.sin(jnp.arange(1.0, arrays[i].size + 1) ** 1.5) for i in zeros}
+            filled = {i: arrays[i] + x.reshape(arrays[i].shape).astype(arrays[i].dtype) for i, x in noise.items()}
+            return graph.apply(some_logits, replaced(arrays, filled), inputs)
+
+        cuts = sorted({int(places[len(places) // 3]), int(places[2 * len(places) // 3])})
+        texts = [
+            np.where(np.arange(tokens.shape[1]) == cut, tokens[row, cut - 1], tokens[[row]]) for cut in (-1, *cuts)
+        ]
+        try:
+            with self.tracer.layout.active():
+                params = {i: graph.arrays[i] for i in graph.select(nnx.Param)}
+                zeros = [i for i, any_ in jax.jit(partial(jax.tree.map, jnp.any))(params).items() if not any_]
+                before, *after = devices.to_host([forward(graph.arrays, text.inputs | {argument: x}) for x in texts])
+        except Exception:  # as for a model that takes batches of one size only. A mistake is raised by the step.
+            return None
+        seen = set()
+        for cut, changed in zip(cuts, after, strict=True):
+            change = np.nan_to_num(np.abs(changed - before)).max(1)
+            if (felt := np.flatnonzero(change > 1e-4 * change.max())).size:
+                seen.add(np.sign(cut - felt[0]))
+        return "later" if 1 in seen else "own" if 0 in seen else "earlier" if seen else None
+
+
+def has_padding(use: Use) -> bool:
+    """Whether a mask shows padding in the texts that are in memory."""
+    masks = (real_positions(batch) for batch in (use.in_memory() if use.augmented is None else [use.first]))
+    return any(cluster.together(lambda: any(mask is not None and not mask.all() for mask in masks)))
+
+
+def refuse_shifted_labels(reader: CallReader, use: Use, task: Task) -> None:
+    """For a task that shifts them."""
+    argument, _ = _tokens_argument(reader, use.first)
+    if reader.tokens_are_labels(use.first) or not _are_tokens(use.first.inputs.get(argument), use.first.labels):
+        return
+
+    def with_next_tokens(batch: Batch) -> Batch:
+        return Batch({argument: batch.inputs[argument][:, 1:]}, batch.labels[:, :-1])
+
+    copies = Copies(argument, ignored_by(task))
+    if (
+        copies.survey(map(with_next_tokens, [use.first]))[0]
+        > sum(counts := copies.survey([use.first])[:2]) / 2
+        > counts[0]
+    ):
+        raise ValueError(
+            f"The labels of {use.source.name} are the next tokens already, and the task would shift them again. Pass "
+            "task=Task('next_token', shift=False), or give labels that equal the inputs."
         )
-    elif others or not named or (own_loss and not own_loss.aligns):
-        hint = "" if named else f" Or name the inputs {TOKENS!r}, and nnxfit shifts the labels."
-        reader.warn_once(f"{found}, so the model is scored on copying its input. {_BY_HAND}{hint}")
-    else:
-        shifted = replace(Shifted(**vars(steps)), tasks={"": replace(task, may_be_padded=True)})
-        return shifted, lambda batch: _require_copies(copies, batch)
-    return steps, None
+
+
+def require_known_padding(use: Use, steps: Supervised, *, is_text: bool) -> None:
+    """For tokens that serve as their own labels."""
+    if not is_text:
+        raise ValueError(
+            f"{use.source.name} has no labels, and it is not sure that the loss is to get the tokens shifted by one. "
+            "Pass task='next_token', or Task('next_token', shift=False) if the loss shifts them."
+        )
+    values = use.source.padding.values() if use.source.padding else set()
+    if values - set(steps.ignored) and real_positions(use.first) is None:
+        raise ValueError(
+            f"The tokens of {use.source.name} are padded and serve as the labels, and nothing marks the padding. Give "
+            f"each example an {MASK!r}, or pass task=Task('next_token', ignore={min(values):g})."
+        )
 
 
 def warn_of_own_step(use: Use, step: str, left_out: tuple[int, ...] = ()) -> None:
     """For code of the user's that gets the labels as they are. `step` says what is known of it."""
-    first = use.source.first
-    keys = keys_named(first, LABEL_NAMES) if isinstance(first, Mapping) else []
-    if len(keys) == 1:
+    if isinstance(use.first, Mapping) and (key := label_key(use.first)) is not None:
         advice = f"{step}. To predict the next token, compare logits[:, :-1] with labels[:, 1:]."
-        _warn_if_copies(use, lambda batch: Batch(batch, batch[keys[0]]), advice, left_out)
+        _warn_if_copies(use, lambda batch: Batch(batch, batch[key]), advice, left_out)
 
 
-def _tokens_of_call(argument: str, batch: Batch) -> Batch:
-    """The tokens and their mask, from any depth of the model's arguments."""
-    leaves = {path[-1]: leaf for path, leaf in by_path(batch.inputs).items()}
-    return batch._replace(inputs={TOKENS: leaves.get(argument)} | leaves)
+def _tokens_argument(reader: CallReader, first: Batch) -> tuple[str, bool]:
+    """The model's argument that may get tokens, and whether its name or its field's says so."""
+    named = [name for name, place in reader.fields.inputs.items() if TOKENS in (name, *place[-1:])]
+    return next(iter([name for name in named if name in first.inputs] or first.inputs), ""), bool(named)
+
+
+def _leaves_by_name(inputs: PyTree) -> dict[str, PyTree]:
+    return {path[-1]: leaf for path, leaf in by_path(inputs).items()}
+
+
+def _tokens_of_call(argument: str, labels: str, batch: Batch) -> Batch:
+    """The tokens and their mask, from any depth of the model's arguments, with one array of the labels."""
+    leaves = _leaves_by_name(batch.inputs)
+    return batch._replace(inputs={TOKENS: leaves.get(argument)} | leaves, labels=by_name(batch.labels)[labels])
 
 
 def _warn_if_copies(use: Use, read: Callable[[PyTree], Batch], advice: str, left_out: tuple[int, ...] = ()) -> None:
-    first = read(use.source.first)
+    first = read(use.first)
     if _are_tokens(first.inputs.get(TOKENS), first.labels):
-        same, others, _ = Copies(TOKENS, left_out).survey(map(read, at_hand(use)))
+        same, others, _ = Copies(TOKENS, left_out).survey(map(read, use.as_stepped()))
         if same and not others:
             use.source.reader.warn_once(
                 f"The labels of {use.source.name} equal {TOKENS}, and {advice} Unshifted labels score the model on "
@@ -173,37 +267,9 @@ def _require_copies(copies: Copies, batch: Batch) -> None:
         )
 
 
-def _warning_of_copies(copies: Copies, reader: CallReader, name: str) -> Callable[[Batch], None]:
-    def check(batch: Batch) -> None:
-        if copies.counts(batch)[2]:
-            reader.warn_once(
-                f"In some examples of {name} the labels equal {TOKENS}. Those read at the start do not, so none are "
-                f"shifted, and these are scored on copying the input. {_BY_HAND}"
-            )
-
-    return check
-
-
-def _what_outputs_see(
-    tracer: Tracer, reader: CallReader, first: Batch, argument: str
-) -> Literal["earlier", "own", "later"]:
-    """The last token that a position's output depends on, found by changing the second half of a made-up text."""
-    graph, types = tracer.graph(training=False), spec_of(first).resized(1).types()
-    half = types.labels.shape[1] // 2
-    inputs = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), types.inputs)
-    changed = inputs | {argument: inputs[argument].copy()}
-    changed[argument][:, half:] = 0
-
-    def some_logits(model: PyTree, inputs: dict[str, PyTree]) -> jax.Array:
-        outputs = reader.call(model, inputs, jax.random.key(0), training=False)
-        return heads(outputs, types.labels)[""][0][0, :, :_LOGITS_COMPARED].astype(jnp.float32)
-
-    try:
-        with tracer.layout.active():
-            forward = jax.jit(partial(graph.apply, some_logits))
-            before, after = devices.to_host([forward(graph.arrays, each) for each in (inputs, changed)])
-    except Exception:  # as for a model that has no values yet. A real mistake is raised when the step is traced.
-        return "own"
-    change = np.nan_to_num(np.abs(after - before)).max(1)
-    felt = change > 1e-4 * change.max()
-    return "later" if felt[:half].any() else "earlier" if felt.any() and not felt[half] else "own"
+def _warn_of_later_copies(copies: Copies, use: Use, batch: Batch) -> None:
+    if copies.counts(batch)[2]:
+        use.source.reader.warn_once(
+            f"In some examples of {use.source.name} the labels equal {TOKENS}. Those read at the start do not, so none "
+            f"are shifted, and these are scored on copying the input. {_BY_HAND}"
+        )

@@ -1,6 +1,7 @@
 """Which metric ranks the models or stops the run, and whether lower or higher is better."""
 
 import re
+from collections.abc import Iterable
 
 from nnxfit._base import checks
 from nnxfit._base.files import Row
@@ -9,6 +10,11 @@ from nnxfit._base.text import some
 _LOWER = re.compile(r"loss|error|entropy|perplexity|\b(r?mse|mae|l1|l2|nll|kl|ppl|bpc|err|wer|cer|fid)\b")
 _HIGHER = re.compile(
     r"accuracy|precision|recall|reward|jaccard|\b(acc|f1|p?snr|ssim|auc|auroc|m?iou|dice|bleu|r2|elbo|top(\d*|k))\b"
+)
+# These turn a metric round, or make it one that has no direction. A negative log-likelihood is no such metric here.
+_DOUBT = re.compile(
+    r"\bneg(?!ative (class|precision|recall))|^not? |\b(minus|inv|inverse|inverted|drop|gap|gain|diff|difference|delta|"
+    r"change|reduction|improvement|std|stdev|var|variance|scale|weight|inaccuracy|1)\b(?<!top 1)(?<!\w 1)"
 )
 
 
@@ -82,15 +88,18 @@ class Criterion:
             raise ValueError(f"{self.name!r} is an array, and only a single number can rank models.")
         return value
 
-    def describe(self) -> str | None:
-        """Which model is kept, once that is known."""
-        if self.name is None:
-            return None if self.has_metric else "the final model"
-        return f"the model with the {'highest' if self.mode == 'max' else 'lowest'} {self.name}"
+
+def describe(best: Criterion, stops: Iterable[Criterion]) -> str | None:
+    """Which model is kept, once that is known."""
+    if best.name is None:
+        return None if best.has_metric else "the final model"
+    others = [each.name for each in stops if each.name and each.name != best.name]
+    stop = f", although early stopping watches {some(others)}" if others else ""
+    return f"the model with the {'highest' if best.mode == 'max' else 'lowest'} {best.name}{stop}"
 
 
 def _mode_of(name: str) -> str | None:
     words = re.sub(r"[\W_]+", " ", name.partition("/")[2].lower() or name.lower())
     words = re.sub(r"\btop ?(\d+|k) (?=err)", "", words)
     lower, higher = bool(_LOWER.search(words)), bool(_HIGHER.search(words))
-    return None if lower == higher else "min" if lower else "max"
+    return None if lower == higher or _DOUBT.search(words) else "min" if lower else "max"

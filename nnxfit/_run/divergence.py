@@ -15,8 +15,7 @@ from nnxfit._base.text import some
 from nnxfit._engine.engine import Engine, Failure
 from nnxfit._engine.guard import Weights
 from nnxfit._engine.observer import FINITE, NAN, ModuleCall, Observer
-from nnxfit._steps.complete import named_optimizers
-from nnxfit._steps.skipping import limits_and_states
+from nnxfit._steps.complete import limits_and_states, named_optimizers
 from nnxfit._store.shards import Shards
 from nnxfit._types import PyTree
 from nnxfit.data._fields import Batch

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Literal
 
+import jax
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -15,11 +16,13 @@ from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import PathLike, as_path
 from nnxfit._base.period import Period, as_period
 from nnxfit._base.stopwatch import Stopwatch
+from nnxfit._base.task import Kind, Task, as_task
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.inference import Scorer
 from nnxfit._engine.layout import BatchAxis
 from nnxfit._engine.runner import FastRunner, Runner
 from nnxfit._engine.state import TrainState
+from nnxfit._job.job import Augment
 from nnxfit._report.console import Console
 from nnxfit._report.hparams import plain
 from nnxfit._report.loggers import Reporter, Reporters
@@ -30,7 +33,7 @@ from nnxfit._run.actions import Actions, Evaluate, Evaluator, MetricNames
 from nnxfit._run.best import Best, BestModels
 from nnxfit._run.callbacks import Callback, EarlyStop, start_callbacks
 from nnxfit._run.checkpointer import Checkpoint, Checkpointer
-from nnxfit._run.criterion import Criterion
+from nnxfit._run.criterion import Criterion, describe
 from nnxfit._run.feed import Feed
 from nnxfit._run.loop import Loop
 from nnxfit._run.plan import Plan, make_plan
@@ -40,15 +43,16 @@ from nnxfit._run.run import Run, RunState, view_of
 from nnxfit._run.settings import Settings
 from nnxfit._run.signals import Signals
 from nnxfit._steps.complete import named_optimizers
-from nnxfit._steps.gradient import TrainStep
+from nnxfit._steps.gradient import TrainStep, is_bfloat16
 from nnxfit._store.reader import StoredRun
 from nnxfit._store.runs import check_name
 from nnxfit._store.shards import Copier
 from nnxfit._store.store import RunStore
 from nnxfit._types import Data, Optimizers, PyTree
-from nnxfit.optim._rates import warn_if_spent
+from nnxfit.optim._rates import warn_if_spent, warn_if_zero
 
 
+@checked.with_hints
 def fit(
     model: nnx.Module,
     train_ds: Data,
@@ -77,6 +81,10 @@ def fit(
     engine: Literal["auto", "nnx.jit"] = "auto",
     loggers: Iterable[AnyLogger] = (),
     restore_best: bool = False,
+    task: Task | Kind | None = None,
+    augment: Augment | None = None,
+    microbatches: int = 1,
+    compute_dtype: jax.typing.DTypeLike | None = None,
 ) -> Run:
     """Trains the model in place, logs to TensorBoard, and keeps the best model for `load_ckpt`.
 
@@ -88,10 +96,10 @@ def fit(
         optimizer: an `nnx.Optimizer`, whose `wrt` decides what trains; an optax transformation; or None for
             NAdam on a warmup-cosine schedule. With `train_step`, also a tuple or dict of optimizers.
         loss_fn: `loss_fn(outputs, labels)` or `loss_fn(outputs, labels, epoch)` returns a loss or
-            `(loss, metrics)`. None means cross-entropy.
+            `(loss, metrics)`. None means the task's default loss.
         num_epochs: the number of passes over `train_ds`.
         eval_step: `eval_step(model, batch)` returns an accuracy or a dict of metrics. It may also be an
-            `objective(model, batch, clock)`. None scores the loss, and accuracy where the labels are classes.
+            objective, as for `gradient_step`. None scores the loss, and accuracy where the labels are classes.
         eval_freq: how often `test_ds` is evaluated: a number of epochs, or a `Period`.
         log_name: the run's folders are named `<log_name>_<timestamp>`.
         hparams: a dict, dataclass or namespace, for TensorBoard, the loggers and `list_runs`.
@@ -118,6 +126,11 @@ def fit(
         loggers: any of `nnxfit.loggers.WandB`, `nnxfit.loggers.MLflow`, and objects with a method `log(row)`. Each gets
             every row of the history once, even if the run is resumed. A logger that fails only gives a warning.
         restore_best: whether to leave the model with the weights of `run.best`, in place of the last ones.
+        task: a `Task` or its kind, which says what the job is. None takes it from the model or the loss, or infers it.
+        augment: `augment(key, batch)` returns the batch to train on, and may change its labels. It runs on the device,
+            and gets the batch in the data's own structure.
+        microbatches: splits each batch into this many parts, as in `gradient_step`.
+        compute_dtype: `jnp.bfloat16` runs matrix products and convolutions in bfloat16, as in `gradient_step`.
 
     Returns:
         The `Run`, with its history, its best model and its folders.
@@ -139,6 +152,10 @@ def fit(
         loss_fn=loss_fn,
         train_step=train_step,
         eval_step=eval_step,
+        task=as_task(task),
+        augment=augment,
+        microbatches=checks.whole("microbatches", microbatches),
+        bfloat16=is_bfloat16(compute_dtype),
         mesh=mesh,
         batch_axis=batch_axis,
         until=as_period("num_epochs", num_epochs) if until is None else checked.period("until", until),
@@ -201,7 +218,9 @@ def _train(plan: Plan, settings: Settings, signals: Signals, stopwatch: Stopwatc
     run = view_of(state)
     _free_flax_cycles()
     reporters: list[Reporter] = []
-    cluster.on_leader(lambda: reporters.extend(_reporters(plan, settings, start, criterion, store)))
+    cluster.on_leader(
+        lambda: reporters.extend(_reporters(plan, settings, start, describe(criterion, stop_criteria.values()), store))
+    )
     loop = Loop(
         run=state,
         settings=settings,
@@ -266,6 +285,7 @@ def _trace(plan: Plan, engine: Engine, evaluator: Evaluator, *, is_new: bool) ->
     names = evaluator.prepare() | {"train": train}
     if is_new:
         warn_if_spent(named_optimizers(plan.optimizer))
+        warn_if_zero(named_optimizers(plan.optimizer), plan.steps)
     return names
 
 
@@ -289,6 +309,12 @@ def _criteria(
         users_may_log = any(isinstance(each, Callback) for each in settings.callbacks)
         for criterion in (main, *stops.values()):
             criterion.resolve(known, complete=not (users_may_log and criterion.may_be_logged))
+    for watched in stops.values():
+        if settings.restore_best and not best.metric and main.name and watched.name not in (None, main.name):
+            cluster.warn(
+                f"EarlyStop watches {watched.name}, and restore_best restores the model with the best {main.name}. To "
+                f"go by one metric, pass best=Best({watched.name!r}). To keep both, pass best=Best({main.name!r})."
+            )
     return main, stops
 
 
@@ -299,9 +325,7 @@ def _store(settings: Settings, start: Start, stack: ExitStack) -> RunStore:
     return RunStore(start.record, ckpt_dir, log_dir, start.lock)
 
 
-def _reporters(
-    plan: Plan, settings: Settings, start: Start, criterion: Criterion, store: RunStore
-) -> Iterator[Reporter]:
+def _reporters(plan: Plan, settings: Settings, start: Start, kept: str | None, store: RunStore) -> Iterator[Reporter]:
     point, hparams = start.point, store.record.hparams or {}
     if store.log_dir and store.log_folder:
         first_new_step = point.done.steps + (point.done.steps > 0 and not point.pending)
@@ -316,7 +340,7 @@ def _reporters(
     if settings.progress:
         facts = {"devices": plan.layout.describe(), **plan.facts()}
         facts |= {"engine": f"nnx.jit, one step a call, since {settings.why_plain}"} if settings.why_plain else {}
-        facts |= {"keeps": kept} if (kept := criterion.describe()) else {}
+        facts |= {"keeps": kept} if kept else {}
         folders = {"checkpoints": store.ckpt_dir, "logs": store.log_dir}
         facts |= {name: text.short_path(folder) for name, folder in folders.items() if folder}
         yield Console(facts, settings.until.epochs, ["train", *(each.name for each in settings.evaluations)])

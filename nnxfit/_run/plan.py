@@ -1,22 +1,23 @@
 """From `fit`'s arguments to what is trained, on what, and how it is scored."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from flax import nnx
 
-from nnxfit._base.period import Period
+from nnxfit._base.period import Period, parts
 from nnxfit._base.text import counted
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._engine.layout import Layout
+from nnxfit._job import defaults
+from nnxfit._job.declared import Declaration
 from nnxfit._job.job import DataAndStep, Job, Planner, Scored, Training
 from nnxfit._report.parameters import count_parameters
 from nnxfit._run.actions import Evaluate
 from nnxfit._run.settings import Settings, is_transformation
-from nnxfit._steps import defaults
 from nnxfit._steps.complete import named_optimizers, set_train_mode
-from nnxfit._steps.gradient import GradientStep
+from nnxfit._steps.gradient import GradientStep, TrainStep
 from nnxfit._steps.natural import NaturalStep
 from nnxfit._types import Data, Node, Optimizers
 from nnxfit.data._source import Source
@@ -31,6 +32,7 @@ class Plan:
     wrt: nnx.filterlib.Filter  # what is trained, as far as can be known
     layout: Layout
     job: Job
+    steps: int | None  # the run's length, where it is known
 
     @property
     def training(self) -> DataAndStep:
@@ -59,13 +61,15 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
     layout = Layout(settings.mesh, arrays, settings.batch_axis)
     named = [getattr(each, "metric", None) or "" for each in (settings.best, *settings.callbacks)]
     wants_accuracy, until = any(name.rpartition("/")[2] == "accuracy" for name in named), settings.until
-    planner = Planner(model, layout, settings.batch_size, wants_accuracy=wants_accuracy)
+    planner = Planner(
+        model, layout, settings.batch_size, Declaration.of(model, settings.task, wants_accuracy=wants_accuracy)
+    )
     is_supervised = train_step is None or isinstance(train_step, NaturalStep)
-    source = planner.open(train_ds, "train_ds", labelled=is_supervised, seed=settings.seed)
+    source = planner.open(train_ds, "train_ds", labelled=is_supervised and not settings.augment, seed=settings.seed)
     _check_length(source, until)
-    is_ours = is_supervised or isinstance(train_step, GradientStep)
+    is_ours, steps = is_supervised or isinstance(train_step, GradientStep), _total_steps(source, until)
+    _warn_of_rare_scores(settings, source, steps)
     if optimizer is None:
-        steps = _total_steps(source, until)
         if steps is None and not is_ours:
             raise ValueError("The run's length in steps is unknown, so a custom train_step needs an optimizer=.")
         optimizer = default_optimizer(steps)
@@ -77,6 +81,10 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
     for each in named_optimizers(optimizer).values():
         _rules.check_order(each.tx)
     if isinstance(optimizer, nnx.Optimizer):
+        if isinstance(optimizer, nnx.ModelAndOptimizer) and optimizer.model is not model and is_ours:
+            raise ValueError("The nnx.ModelAndOptimizer holds another model than the one that fit was given.")
+        if is_ours:
+            _rules.keep_to_parameters(optimizer, model)
         # A step of the user's own may apply the optimizer to a part of the model.
         if (problem := _rules.misfit(optimizer, model)) is None:
             wrt = optimizer.wrt
@@ -85,14 +93,50 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
 
     default_loss = loss_fn in (None, defaults.loss_fn)
     if train_step is None and default_loss and "fisher_sample" in anatomy(optimizer.tx).extra_arguments():
-        train_step = NaturalStep()
+        train_step = defaults.natural_gradient_step()
     if isinstance(train_step, NaturalStep) and not default_loss and train_step.loss_fn is None:
         raise ValueError("The step would not train on loss_fn. Pass it as natural_gradient_step(loss_fn, ...).")
     sets = [
         Scored(each.data, _label(each), each.eval_step or eval_step, each.max_batches) for each in settings.evaluations
     ]
-    job = planner.describe(Training(source, train_step, wrt), sets, loss_fn)
-    return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job)
+    training = Training(
+        source, _with_options(train_step, settings), wrt, settings.augment, settings.microbatches, settings.bfloat16
+    )
+    job = planner.describe(training, sets, loss_fn)
+    return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job, steps=steps)
+
+
+def _with_options(step: TrainStep | None, settings: Settings) -> TrainStep | None:
+    """`fit`'s microbatches and compute_dtype, given to a `gradient_step`."""
+    if step is None or (settings.microbatches == 1 and not settings.bfloat16):
+        return step
+    if not isinstance(step, GradientStep):
+        which = "the natural gradient step" if isinstance(step, NaturalStep) else "a train_step of your own"
+        raise ValueError(
+            f"microbatches= and compute_dtype= cannot be applied to {which}. They work with the default step, a "
+            "loss_fn and gradient_step(objective)."
+        )
+    if 1 not in (step.microbatches, settings.microbatches) and step.microbatches != settings.microbatches:
+        raise ValueError(
+            f"fit has microbatches={settings.microbatches}, and gradient_step has {step.microbatches}. Give one."
+        )
+    return replace(
+        step, microbatches=max(step.microbatches, settings.microbatches), bfloat16=step.bfloat16 or settings.bfloat16
+    )
+
+
+def _warn_of_rare_scores(settings: Settings, source: Source, steps: int | None) -> None:
+    every, until = settings.eval_freq, settings.until
+    if not settings.has_test_ds or every == Period(epochs=1):
+        return
+    (unit, amount), (run_unit, length) = parts(every), parts(until)
+    between = _total_steps(source, every)
+    if amount > length if unit == run_unit else between and steps and between > steps:
+        warnings.warn(
+            f"eval_freq is {amount:,} {unit}, which is longer than the run, so test_ds is scored only at the end."
+            + " For steps, pass eval_freq=Period(steps=...)." * (unit == "epochs"),
+            stacklevel=5,
+        )
 
 
 def _warn_of_adapters(model: nnx.Module) -> None:
@@ -100,7 +144,7 @@ def _warn_of_adapters(model: nnx.Module) -> None:
         warnings.warn(
             "The model has LoRA adapters, and fit trains all of its other parameters too. To train only the adapters, "
             "pass nnx.Optimizer(model, tx, wrt=nnx.LoRAParam). To train everything, pass one with wrt=nnx.Param.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

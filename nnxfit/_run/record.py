@@ -23,6 +23,7 @@ from nnxfit._base import cluster, devices, text
 from nnxfit._base.cluster import warn
 from nnxfit._base.graph import Graph, name_of
 from nnxfit._compat.optax_parts import anatomy
+from nnxfit._job.job import INFERRED, Job
 from nnxfit._run.plan import Plan
 from nnxfit._run.settings import Settings
 from nnxfit._steps.complete import named_optimizers
@@ -41,8 +42,10 @@ _SECONDS_FOR_GIT = 5
 def identity_of(plan: Plan, settings: Settings) -> dict[str, Json]:
     """The settings that a resume compares, beside the shapes of the model and the optimizer."""
     best, source = settings.best, plan.training.source
+    dtype = "bfloat16" if settings.bfloat16 else "float32"
     return {
         "run": {"seed": settings.seed, "metric of the best model": best.metric, "mode of the best model": best.mode},
+        "task": _task(plan.job),
         "data": source.describe(),
         "shares": source.shares,
         "optimizer": [
@@ -52,8 +55,24 @@ def identity_of(plan: Plan, settings: Settings) -> dict[str, Json]:
         "optax": optax.__version__,
         "devices": [jax.__version__, jax.default_backend(), jax.device_count()],
         "engine": "nnx.jit" if settings.why_plain else "auto",
-        "rounding": _rounding(),
+        "rounding": _rounding() | {"number of microbatches": str(settings.microbatches), "compute_dtype": dtype},
     }
+
+
+def _task(job: Job) -> dict[str, Json]:
+    """Records hold these keys, so they must never change."""
+    if (task := job.task) is None:
+        return {"origin": job.origin}
+    found = {"origin": job.origin, "kind": task.kind, "outputs": task.outputs, "shift": task.shift}
+    return found | ({"ignore": task.ignore} if job.origin != INFERRED else {})
+
+
+def _changes_of_task(there: Json, here: Json) -> list[str]:
+    """An inferred "other" says only that no classes were found."""
+    if any(each.get("kind") == "other" and each["origin"] == INFERRED for each in (there, here)):
+        return []
+    keys = [key for key in here if key != "origin" and there.get(key, here[key]) != here[key]]
+    return [f"the task's {key} was {there[key]!r} and is {here[key]!r}" for key in keys]
 
 
 def _rounding() -> dict[str, str]:
@@ -86,7 +105,7 @@ def injected_values(optimizer: Optimizers) -> dict[str, float]:
 
 def changes_of_job(there: Json, here: Json) -> list[str]:
     groups = ["run", "data"] if there["shares"] == here["shares"] else ["run"]
-    return [
+    return _changes_of_task(there.get("task", {}), here["task"]) + [
         f"the {name} was {there[group][name]} and is {value}"
         for group in groups
         for name, value in here[group].items()

@@ -98,7 +98,13 @@ def misfits(checkpoint: SavedCheckpoint, graph: Graph, part: str) -> list[str]:
     there, here = (
         {path: kind for path, kind in types.items() if path[0] == part} for types in (checkpoint.types, ours)
     )
-    return differences(there, here, {paths[i] for i in graph.select(nnx.Param)})
+    params = {paths[i] for i in graph.select(nnx.Param)}
+    # Earlier releases kept optimizer state for statistics that a `wrt` took in by their paths.
+    untrained = [path[1:] for path in ours if path[0] == "model" and path not in params]
+    for path in [path for path in there if path not in here and part == "optimizer"]:
+        if any(path[-len(end) :] == end for end in untrained):
+            del there[path]
+    return differences(there, here, params)
 
 
 def decode(

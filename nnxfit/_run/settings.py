@@ -1,11 +1,13 @@
 """`fit`'s settings, and the checks of its arguments that need neither data nor a device."""
 
+import functools
 import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -13,9 +15,11 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, cluster, devices, files
 from nnxfit._base.graph import Graph, without_intermediates
 from nnxfit._base.period import Period
+from nnxfit._base.task import Task
 from nnxfit._compiler import jaxprs
 from nnxfit._engine.layout import BatchAxis
 from nnxfit._engine.runner import why_not_fast
+from nnxfit._job.job import Augment
 from nnxfit._report.user import AnyLogger
 from nnxfit._run.actions import Evaluate
 from nnxfit._run.best import Best
@@ -32,6 +36,7 @@ _NOT_COMPARED = (
     "loss_fn",
     "train_step",
     "eval_step",
+    "augment",
     "mesh",
     "batch_axis",
     "evaluations",
@@ -39,8 +44,22 @@ _NOT_COMPARED = (
     "progress",
     "loggers",
 )
+_OTHER_NAMES = {
+    "num_epochs=": "epochs max_epochs n_epochs num_train_epochs",
+    "until=Period(steps=...)": "steps max_steps num_steps",
+    "the inputs and the labels together, as train_ds=(x, y)": "x y X",
+    "train_ds=": "train_data train_dataset train_loader train_dataloaders",
+    "test_ds=": "val_ds valid_ds eval_ds validation_data eval_dataset val_loader val_dataloaders",
+    "test_ds=, made with nnxfit.data.split": "validation_split",
+    "loss_fn=": "loss criterion",
+    "an optimizer, such as optimizer=optax.adam(1e-3)": "lr learning_rate tx",
+    "eval_step=, which returns a dict of them": "metrics",
+    "progress=": "verbose",
+    "microbatches=": "gradient_accumulation_steps accumulate_grad_batches",
+}
 
-
+P = ParamSpec("P")
+T = TypeVar("T")
 AnyCallback = Callback | Evaluate | Checkpoint | EarlyStop | Watch
 
 
@@ -51,6 +70,10 @@ class Settings:
     loss_fn: Callable[..., PyTree] | None
     train_step: TrainStep | None
     eval_step: Callable[..., PyTree] | None
+    task: Task | None
+    augment: Augment | None
+    microbatches: int
+    bfloat16: bool
     mesh: Mesh | None
     batch_axis: BatchAxis
     until: Period
@@ -73,6 +96,8 @@ class Settings:
     restore_best: bool
 
     def __post_init__(self) -> None:
+        if self.augment is not None:
+            checks.function("augment", self.augment, "augment(key, batch)")
         if self.ckpt_root is not None:
             check_path(self.ckpt_root)
         if files.in_bucket(self.ckpt_root) or files.in_bucket(self.log_root):
@@ -82,14 +107,28 @@ class Settings:
         if len(set(names := [each.name for each in self.evaluations])) < len(names):
             raise ValueError(f"Each evaluated set needs a name of its own ('test' is test_ds), got {names}.")
         if self.why_plain and (self.steps_per_call or 1) > 1:
-            warnings.warn("steps_per_call is ignored: the engine 'nnx.jit' does one step a call.", stacklevel=4)
+            warnings.warn("steps_per_call is ignored: the engine 'nnx.jit' does one step a call.", stacklevel=5)
         for each in self.callbacks:
             if isinstance(each, Watch) and isinstance(each.every, int) and each.every > (self.until.epochs or math.inf):
                 warnings.warn(
                     f"Watch(every={each.every}) counts epochs, and the run has only {self.until.epochs}, so it "
                     f"logs nothing. For steps, pass every=Period(steps={each.every}).",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
+
+
+def with_hints(fit: Callable[P, T]) -> Callable[P, T]:
+    """Answers the names that other libraries give to `fit`'s arguments."""
+
+    @functools.wraps(fit)
+    def with_hints(*args: P.args, **kwargs: P.kwargs) -> T:
+        if hints := [
+            f"{name}=: pass {ours}" for ours, names in _OTHER_NAMES.items() for name in names.split() if name in kwargs
+        ]:
+            raise TypeError(f"fit has no argument {'. It has no '.join(hints)}.")
+        return fit(*args, **kwargs)
+
+    return with_hints
 
 
 def why_plain(engine: object) -> str | None:
@@ -98,7 +137,7 @@ def why_plain(engine: object) -> str | None:
     if engine == "nnx.jit":
         return "it was asked for"
     if not jaxprs.are_known():
-        warnings.warn(f"fit takes the slower engine='nnx.jit', since {why_not_fast()}.", stacklevel=3)
+        warnings.warn(f"fit takes the slower engine='nnx.jit', since {why_not_fast()}.", stacklevel=4)
     return why_not_fast()
 
 

@@ -1,33 +1,49 @@
-"""Classification: the forms that labels take, and their loss and accuracy."""
+"""The forms that labels take, and their loss and accuracy."""
 
-from contextlib import AbstractContextManager
+import operator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from nnxfit._base.checks import brief
+from nnxfit._base.task import PADDING, Task, ignored_by
 from nnxfit._steps.readings import Mean, widen
 from nnxfit._types import PyTree, Shape
 
-# The label of padding, as in PyTorch and Hugging Face.
-PADDING = -100
+# "tags" has the shape of "one-hot", and each of its columns is a yes or no of its own. "values" are a regression's.
+Form = Literal["index", "one-hot", "binary", "tags", "values"]
 
-# "tags" has the shape of "one-hot", and each of its columns is a yes or no of its own.
-Form = Literal["index", "one-hot", "binary", "tags"]
+_LEAST_PROBABILITY = 1e-30
 
 
-@dataclass(frozen=True)
-class Task:
-    """What one array of labels means."""
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """What one output and its array of labels mean."""
 
     form: Form
     classes: int
-    left_out: tuple[int, ...] = ()  # the classes that the user's loss leaves out
-    may_be_padded: bool = True  # False where all labels were seen, and none is -100
+    left_out: tuple[int, ...] = ()  # the classes that the loss leaves out
+    are_probabilities: bool = False
+    may_be_padded: bool = True  # False where all labels were seen, and none is left out
+
+
+class Convention(NamedTuple):
+    """What our losses and metrics know of the job, when the user's own code calls them."""
+
+    declared: Task | None = None
+    left_out: tuple[int, ...] = ()
+    are_tags: bool = False
+    are_probabilities: bool = False
+
+    @staticmethod
+    def of(declared: Task | None, head: Head | None) -> "Convention":
+        if declared:
+            left_out = (*(label for label in ignored_by(declared) if label >= 0), *(head.left_out if head else ()))
+            return Convention(declared, left_out, declared.kind == "tags", declared.outputs == "probabilities")
+        return Convention(None, head.left_out, head.form == "tags", head.are_probabilities) if head else Convention()
 
 
 class Compared(NamedTuple):
@@ -38,18 +54,8 @@ class Compared(NamedTuple):
     counted: jax.Array
 
 
-# What a metric cannot see: (the classes that are left out, whether labels are tags). It is in JAX's cache keys.
-_known = jax.make_user_context(default_value=((), False))
-
-
-def applying(task: Task | None) -> AbstractContextManager[object]:
-    """Within this, the class metrics that the user's code calls follow the task."""
-    return _known((task.left_out, task.form == "tags") if task else ((), False))
-
-
-def left_out() -> tuple[int, ...]:
-    """The classes that the job's loss leaves out."""
-    return _known.value[0]
+# `with convention(value)` sets it while a step is traced. It is in JAX's cache keys.
+convention = jax.make_user_context(default_value=Convention())
 
 
 def label_form(logits: Shape, labels: Shape) -> Form | None:
@@ -77,9 +83,9 @@ def require_form(logits: PyTree, labels: PyTree) -> Form:
 
 
 def known_form(logits: PyTree, labels: PyTree) -> Form:
-    """As `require_form`, and "tags" where the job has found that the labels are."""
+    """As `require_form`, and "tags" where the job's labels are."""
     form = require_form(logits, labels)
-    return "tags" if form == "one-hot" and _known.value[1] else form
+    return "tags" if form == "one-hot" and convention.value.are_tags else form
 
 
 def count_classes(logits: Shape) -> int:
@@ -106,33 +112,87 @@ def weighted_mean(values: jax.Array, counted: jax.Array, weights: jax.Array | No
     return Mean(jnp.where(weight != 0, widen(values) * weight, 0).sum(), widen(weight).sum())
 
 
-@partial(jax.jit, static_argnums=2)  # so that JAX traces and differentiates it once for each shape, not for each run
-def cross_entropy(logits: jax.Array, labels: jax.Array, form: Form) -> tuple[jax.Array, jax.Array]:
-    """The loss of each label, and which labels are not padding. The loss is NaN for a class that has no logit."""
-    logits = widen(logits)
-    if form in ("binary", "tags"):
-        labels = labels.reshape(logits.shape).astype(logits.dtype)
-        return optax.sigmoid_binary_cross_entropy(logits, labels), labels != PADDING
-    log_probs = jax.nn.log_softmax(logits)
+def is_kept(labels: jax.Array, form: Form | None, ignored: tuple[int, ...]) -> jax.Array:
+    """Which labels are not among the ignored ones. A one-hot row is one label."""
     if form == "one-hot":
-        return -jnp.where(labels != 0, labels * log_probs, 0).sum(-1), (widen(labels) != PADDING).any(-1)
-    classes, count = labels.reshape(logits.shape[:-1]).astype(jnp.int32), logits.shape[-1]
-    losses = -jnp.where(classes[..., None] == jnp.arange(count), log_probs, 0).sum(-1)
-    return jnp.where((classes >= 0) & (classes < count), losses, jnp.nan), classes != PADDING
+        return (widen(labels) != PADDING).any(-1) & is_kept(labels.argmax(-1), "index", ignored)
+    return reduce(operator.and_, (widen(labels) != each for each in ignored), jnp.ones(labels.shape, bool))
+
+
+def default_loss(outputs: jax.Array, labels: jax.Array, form: Form) -> tuple[jax.Array, jax.Array]:
+    """The loss of each label under the job's convention, and which labels count."""
+    declared = convention.value.declared
+    if form != "values":
+        are_probabilities = declared is not None and declared.outputs == "probabilities"
+        losses, kept = cross_entropy(outputs, labels, form, ignored_by(declared), are_probabilities)
+        # NaN for a label that is no class. A constant NaN would stop every run under jax.debug_nans.
+        return losses + jax.lax.stop_gradient(losses - losses), kept
+    targets = widen(labels).reshape(outputs.shape)
+    kept = is_kept(targets, form, ignored_by(declared))
+    return squared(jnp.where(kept, widen(outputs) - targets, 0)), kept
+
+
+def squared(values: jax.Array) -> jax.Array:
+    return jnp.square(values.real) + jnp.square(values.imag) if jnp.iscomplexobj(values) else jnp.square(values)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))  # so that it is traced once for each shape, and not for each run
+@jax.numpy_rank_promotion("allow")
+def cross_entropy(
+    outputs: jax.Array,
+    labels: jax.Array,
+    form: Form,
+    ignored: tuple[int, ...],
+    are_probabilities: bool,
+    smoothing: float = 0.0,
+    class_weights: tuple[float, ...] | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The loss of each label, and its weight in the mean, as PyTorch defines them.
+
+    A label that is not a class gives an infinite loss, so that the mistake cannot go unnoticed.
+    """
+    outputs, labels, is_yes_or_no = widen(outputs), widen(labels), form in ("binary", "tags")
+    if is_yes_or_no:  # each output is a choice between two classes
+        labels = labels.reshape(outputs.shape)
+        targets = jnp.stack([1 - labels, labels], -1)
+        outputs = jnp.stack([1 - outputs if are_probabilities else -outputs, outputs], -1)
+    elif form == "index":
+        labels = labels.reshape(outputs.shape[:-1])
+        targets = labels[..., None] == jnp.arange(outputs.shape[-1])
+    else:
+        targets = labels
+    if are_probabilities:
+        log_probs = jnp.log(jnp.maximum(outputs, _LEAST_PROBABILITY))
+    else:
+        log_probs = jax.nn.log_sigmoid(outputs) if is_yes_or_no else jax.nn.log_softmax(outputs)
+
+    count, kept = outputs.shape[-1], is_kept(labels, form, ignored)
+    pull, weight = targets * (1 - smoothing) + smoothing / count if smoothing else targets, kept
+    if class_weights is not None:
+        if len(class_weights) != count:
+            raise ValueError(f"class_weights needs a weight for each of the {count} classes, got {len(class_weights)}.")
+        scale = jnp.array(class_weights, outputs.dtype)
+        pull, weight = pull * scale, kept if form == "one-hot" else kept * (targets * scale).sum(-1)
+    losses = -(pull * jnp.where(pull != 0, log_probs, 0)).sum(-1)
+    if form != "one-hot":
+        losses = jnp.where((labels >= 0) & (labels <= count - 1), losses, jnp.inf)
+    return jnp.where(kept, losses, 0), weight
 
 
 def compare(logits: jax.Array, labels: jax.Array, form: Form) -> Compared:
     """A label counts if it is a class, and the job's loss does not leave it out."""
     if form in ("binary", "tags"):
         true = widen(labels).reshape(logits.shape)  # a soft label counts as the nearer class
-        return Compared((logits > 0).astype(jnp.int32), (true > 0.5).astype(jnp.int32), (true >= 0) & (true <= 1))
+        predicted = logits > (0.5 if convention.value.are_probabilities else 0)
+        counted = (true >= 0) & (true <= 1) & is_kept(true, form, ignored_by(convention.value.declared))
+        return Compared(predicted.astype(jnp.int32), (true > 0.5).astype(jnp.int32), counted)
     if form == "one-hot":
         true, counted = labels.argmax(-1), labels.max(-1) > 0
     else:
         true = labels.reshape(logits.shape[:-1]).astype(jnp.int32)
         counted = (true >= 0) & (true < logits.shape[-1])
-    if left_out():
-        counted &= ~jnp.isin(true, jnp.asarray(left_out()))
+    if left_out := convention.value.left_out:
+        counted &= ~jnp.isin(true, jnp.asarray(left_out))
     return Compared(logits.argmax(-1).astype(jnp.int32), true.astype(jnp.int32), counted)
 
 
@@ -144,4 +204,4 @@ def accuracy(logits: jax.Array, labels: jax.Array, form: Form, weights: jax.Arra
 
 def rows_of_tags(labels: jax.Array) -> jax.Array:
     """How many rows show that labels of the logits' shape are tags. Over a whole set, one is enough."""
-    return ((labels == 1).sum(-1) > 1).sum() + _known.value[1]
+    return ((labels == 1).sum(-1) > 1).sum() + convention.value.are_tags

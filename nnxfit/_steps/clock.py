@@ -1,8 +1,9 @@
-"""How far a run is, as a step sees it."""
+"""How far a run is, as a step sees it, and the step's random keys."""
 
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 
 
 class Clock(NamedTuple):
@@ -25,3 +26,12 @@ class Clock(NamedTuple):
     epoch: jax.Array
     progress: jax.Array
     key: jax.Array
+
+
+def stream_key(key: jax.Array, stream: bytes) -> jax.Array:
+    """A key for one use, which differs from all that a step splits off the clock's. `stream` has four bytes."""
+    return jax.random.fold_in(key, int.from_bytes(stream))
+
+
+def rngs_from(key: jax.Array) -> nnx.Rngs:
+    return nnx.Rngs(stream_key(key, b"rngs"))

@@ -6,17 +6,20 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnxfit._base.task import Task
 from nnxfit._steps.classes import spread
 from nnxfit._steps.readings import (
     Mean,
     Sum,
     Tally,
     as_readings,
+    explaining_tracers,
     loss_and_metrics,
     scalar_loss,
     total_and_count,
@@ -28,8 +31,27 @@ from nnxfit._types import PyTree
 # The name of a reading that gives no metric, and warns if the loss of a batch was not the mean of its examples'.
 _CHECK = "nnxfit: is the loss a mean"
 
+F = TypeVar("F", bound=Callable[..., PyTree])
 Loss = jax.Array | Mean
 Result = tuple[Loss, dict[str, PyTree]]
+
+
+class OurLoss(NamedTuple):
+    """What one of our own losses says of the job. `left_out` has the classes that it gives no weight."""
+
+    function: Callable[..., PyTree]
+    task: Task
+    left_out: tuple[int, ...] = ()
+
+
+def carrying(task: Task, left_out: tuple[int, ...] = ()) -> Callable[[F], F]:
+    """Marks a loss as ours."""
+
+    def mark(function: F) -> F:
+        vars(function)["nnxfit"] = OurLoss(function, task, left_out)
+        return function
+
+    return mark
 
 
 class LossFn:
@@ -38,12 +60,15 @@ class LossFn:
     def __init__(self, function: Callable[..., PyTree]) -> None:
         self.function, self._of_three = function, _with_epoch(function)
         self.name: str = getattr(function, "__name__", "loss_fn").replace("<lambda>", "loss_fn")
+        mark = getattr(function, "nnxfit", None)  # functools.wraps copies it to a function that may do anything
+        self.ours = mark if isinstance(mark, OurLoss) and mark.function is function else None
+        self.is_cross_entropy = self.ours is not None and self.ours.task.kind == "classes"
 
     def __call__(self, outputs: PyTree, labels: PyTree, epoch: jax.Array) -> Result:
         one, other = sorted((getattr(x, "shape", ()) for x in (outputs, labels)), key=len)
         may_broadcast = bool(one) and other == (*one, 1)
         try:
-            with jax.numpy_rank_promotion("raise") if may_broadcast else nullcontext():
+            with jax.numpy_rank_promotion("raise") if may_broadcast else nullcontext(), explaining_tracers(self.name):
                 return loss_and_metrics(self._of_three(outputs, labels, epoch))
         except ValueError as error:
             if not may_broadcast:
@@ -54,6 +79,10 @@ class LossFn:
                 f"{labels.shape}, and so compare every example with every other. Reshape the labels to "
                 f"{outputs.shape}."
             ) from error
+
+    def type_for(self, outputs: PyTree, labels: PyTree) -> PyTree:
+        """The type of the loss, for arguments of these types."""
+        return jax.eval_shape(lambda outputs, labels: self(outputs, labels, jnp.int32(1))[0], outputs, labels)
 
     @tracing_a_step()  # it may also be called outside a step, to try the loss
     def weighted(self, outputs: PyTree, labels: PyTree, epoch: jax.Array, weights: jax.Array) -> Result:
@@ -92,9 +121,13 @@ class LossFn:
         ]
         its_outputs, its_labels = jax.tree.unflatten(structure, together)
         loss, unweighted = self(its_outputs, its_labels, epoch)
-        whole, apart = scalar_loss(loss), sums[0].sum() / sums[1].sum()
+        # The rows that do not count now have the label 0, which the loss may count or leave out.
+        whole, (total, count) = scalar_loss(loss), sums
+        apart = jnp.stack(
+            [total.sum() / count.sum(), only_counted(total).sum() / jnp.maximum(only_counted(count).sum(), 1)]
+        )
         tolerance = 1e-3 if all(jnp.result_type(leaf).itemsize != 2 for leaf in leaves) else 5e-2
-        differs = jnp.abs(whole - apart) > tolerance * (jnp.abs(whole) + 1e-3)
+        differs = (jnp.abs(whole - apart) > tolerance * (jnp.abs(whole) + 1e-3)).all()
         if any(isinstance(each, Tally) for each in as_readings(unweighted, 1, "").values()):
             as_given = as_readings(self(outputs, labels, epoch)[1], 1, "")
             metrics |= {name: _weighted(each, weights) for name, each in as_given.items() if isinstance(each, Tally)}
@@ -134,7 +167,7 @@ def _with_epoch(loss_fn: Callable[..., PyTree]) -> Callable[[PyTree, PyTree, jax
     if positional and positional[0].name == "model":
         raise TypeError(
             "loss_fn takes (outputs, labels), and this one takes a model. For a loss that sees the model, "
-            "pass train_step=gradient_step(objective), with objective(model, batch, clock)."
+            "pass train_step=gradient_step(objective), with objective(model, batch)."
         )
     # An optional third argument is not the epoch unless it says so: optax's losses have `delta` and `axis`.
     if takes_any or any(p.default is p.empty or p.name == "epoch" for p in positional[2:3]):

@@ -13,6 +13,7 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.text import add_uniquely
+from nnxfit._compiler import means
 from nnxfit._types import Leaf, Metric, PyTree
 
 _STATIC = {"static": True}
@@ -170,21 +171,79 @@ def watched_for_nan(readings: dict[str, Reading]) -> list[Leaf]:
     return losses or [total for name, total in means.items() if "loss" in name.lower()] or list(means.values())
 
 
+def as_mean(loss: PyTree, rows: int) -> jax.Array:
+    """The loss as a mean over examples. One that has a count of its own is divided by the examples instead."""
+    return total_and_count(loss, rows)[0] / rows if is_a_mean(loss) else scalar_loss(loss)
+
+
+def is_a_mean(loss: PyTree) -> bool:
+    """Whether a loss has a count of its own."""
+    return isinstance(_as_exact(loss), Mean)
+
+
 def loss_and_metrics(result: PyTree) -> tuple[PyTree, dict[str, PyTree]]:
-    """The two parts of what a loss function or an objective returns."""
+    """The two parts of what a loss function or an objective returns. Logits in the place of the metrics give none."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    metrics = {} if logits_in(result) is not None else metrics
     if not isinstance(loss, Mean | jax.Array | np.ndarray | float) or not isinstance(metrics, Mapping):
+        found = ["an array" if isinstance(each, jax.Array) else brief(each) for each in (loss, metrics)]
         raise TypeError(
-            f"Expected a loss or (loss, dict of metrics), got {brief(loss)} with {brief(metrics)} as metrics."
+            f"Expected a loss, (loss, metrics) or (loss, logits), got {found[0]} and {found[1]}. Return several "
+            "metrics as a dict."
         )
     return loss, dict(metrics)
 
 
-def with_loss(loss: Mean | Leaf, metrics: dict[str, PyTree]) -> dict[str, PyTree]:
-    """The metrics and the loss. Where the user reports another array as "loss", theirs keeps the name."""
+def logits_in(result: PyTree) -> jax.Array | None:
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    return result[1] if is_pair and isinstance(result[1], jax.Array) and result[1].ndim else None
+
+
+def over_batches(loss: Callable[[PyTree, PyTree], jax.Array], model: PyTree, batch: PyTree, rows: int) -> Sum | None:
+    """A reading that adds up to the loss of all batches as one, where `loss` has means with counts of their own."""
+    if (terms := means.counted_means(loss, model, batch)) is None:
+        return None
+
+    def value(added: jax.Array) -> tuple[jax.Array, PyTree]:
+        found, *sums = terms.compute(added=added)
+        return found, sums
+
+    (whole, (totals, counts)), slopes = jax.value_and_grad(value, has_aux=True)(jnp.zeros(len(terms.means)))
+    rest = whole - (slopes * totals / terms.divisors(counts)).sum()
+    sums = (rest * rows, widen(rows), *jnp.stack([slopes * totals, counts], 1).ravel())
+    return Sum(sums, SumOfMeans((means.Guard(), *terms.guards)))
+
+
+@dataclasses.dataclass(frozen=True)
+class SumOfMeans:
+    """Takes totals and counts, in turns."""
+
+    guards: tuple[means.Guard, ...]
+
+    def __call__(self, *sums: Leaf) -> float:
+        return sum(total / guard(count) for guard, total, count in zip(self.guards, sums[::2], sums[1::2], strict=True))
+
+
+@contextmanager
+def explaining_tracers(name: str) -> Iterator[None]:
+    """Around the user's code, whose mistakes JAX words in terms of tracers."""
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        is_numpy = isinstance(error, jax.errors.TracerArrayConversionError)
+        what = "hands an array to NumPy" if is_numpy else "needs an array's value, as .item(), float() and `if` do"
+        fix = "Use jax.numpy in place of NumPy." if is_numpy else "Return the array itself, and branch with jnp.where."
+        raise TypeError(
+            f"{name} {what}, but it is compiled, and its arrays have no values while it is traced. {fix} To work on "
+            "real values, use a Callback or nnxfit.metrics.summed. The error above shows the line."
+        ) from error
+
+
+def with_loss(loss: Mean | Leaf, metrics: dict[str, PyTree], exact: Sum | None = None) -> dict[str, PyTree]:
+    """The metrics and the loss, or `exact` for it. If the user reports another "loss", theirs keeps the name."""
     if metrics.get("loss", loss) is loss:
-        return {"loss": loss} | metrics
-    return metrics | {"total_loss": loss}
+        return {"loss": loss} | metrics | ({"loss": exact} if exact else {})
+    return metrics | {"total_loss": exact or loss}
 
 
 def without_repeated_loss(values: dict[str, Metric]) -> dict[str, Metric]:

@@ -10,6 +10,7 @@ from typing import Any
 from nnxfit._base import checks, cluster, files, text
 from nnxfit._base.files import VERSION, DamagedError, PathLike, as_path, require_version
 from nnxfit._base.period import Period, stored_name
+from nnxfit._base.task import Kind, Task, as_task
 from nnxfit._run.best import Best
 from nnxfit._run.fit import fit
 from nnxfit._run.run import Run, load_run
@@ -23,7 +24,7 @@ Build = Callable[[Setting], object]
 
 _ENDED = (*runs.ENDED, "diverged")
 _SET_BY_THE_SWEEP = ("model", "log_name", "hparams", "seed", "resume")
-_MUST_STAY = ("num_epochs", "until", "batch_size", "eval_freq", "best")
+_MUST_STAY = ("num_epochs", "until", "batch_size", "eval_freq", "best", "task")
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
@@ -39,6 +40,7 @@ def sweep(
     log_dir: PathLike | None = "logs",
     wait: bool = True,
     progress: bool = True,
+    task: Task | Kind | None = None,
     **fit_arguments: Any,
 ) -> Sweep:
     """Trains a model for each setting and seed, and ranks the settings.
@@ -58,6 +60,7 @@ def sweep(
         log_dir: the root of the log folders, as a path or a URL. None writes no logs.
         wait: whether to wait for the runs that other processes are training, so that the results are complete.
         progress: whether to print a line for each run.
+        task: as for `fit`.
         **fit_arguments: passed to every call of `fit`.
 
     Returns:
@@ -81,6 +84,7 @@ def sweep(
     if files.in_bucket(root):
         files.check_url("name", name)
     shared = {"train_ds": train_ds, "test_ds": test_ds, "ckpt_dir": root, "progress": False, **fit_arguments}
+    shared |= {"task": as_task(task)} if task else {}
     shared["log_dir"] = None if log_dir is None else as_path("log_dir", log_dir) / name
     _require_same_arguments(root, shared | {"build": build})
 
@@ -145,7 +149,7 @@ def _ended(folder: Path | None, *, warn: bool = False) -> Run | None:
 def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
     """Keeps the runs of another job from passing as done, as far as names and shapes can tell."""
     ours = {key: _stored(fit_arguments[key]) for key in _MUST_STAY if key in fit_arguments}
-    for key in ("build", "loss_fn", "eval_step"):
+    for key in ("build", "loss_fn", "eval_step", "augment"):
         if (function := fit_arguments.get(key)) is not None:
             ours[key] = getattr(function, "__name__", type(function).__name__)
     for key in ("train_ds", "test_ds"):
@@ -167,6 +171,8 @@ def _require_same_arguments(root: Path, fit_arguments: dict[str, Any]) -> None:
 
 def _stored(argument: object) -> str:
     """How `sweep.json` names an argument. A later call compares this text, so it must never change."""
+    if isinstance(argument, Task):
+        return f"Task{(argument.kind, argument.outputs, argument.labels, argument.ignore, argument.shift)!r}"
     if isinstance(argument, Best):
         return f"Best(metric={argument.metric!r}, mode={argument.mode!r}, keep={argument.keep})"
     return stored_name(argument) if isinstance(argument, Period) else repr(argument)

@@ -1,7 +1,7 @@
 """The fields of a batch: their names, their shapes, and how many examples they hold."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,8 @@ INPUT_NAMES = frozenset(
     {"image", "images", "img", "pixel_values", "x", "input", "inputs", "input_ids", "features", "data"}
 )
 LABEL_NAMES = frozenset({"label", "labels", "y", "target", "targets", "class"})
+WEIGHTS, TOKENS, MASK = "sample_weight", "input_ids", "attention_mask"
+_NEVER_LABELS = frozenset({WEIGHTS, MASK, "token_type_ids", "position_ids"})
 
 
 class Batch(NamedTuple):
@@ -23,6 +25,7 @@ class Batch(NamedTuple):
     inputs: dict[str, PyTree]  # by the name of the argument of `__call__` that gets it
     labels: PyTree = None
     weights: PyTree = None
+    mask: PyTree = None  # a language model's attention mask, if the model itself does not take it
 
 
 class BatchSpec(NamedTuple):
@@ -86,6 +89,30 @@ def count_is_a_guess(batch: PyTree) -> bool:
     return not isinstance(batch, Batch) and len(lengths(_labels_and_inputs(batch))) > 1
 
 
+def label_key(
+    fields: PyTree, declared: Hashable | None = None, inputs: Collection[Hashable] = (), *, by_exclusion: bool = False
+) -> Hashable | None:
+    """Which field of a batch or an example holds the labels, if that is clear.
+
+    It is the declared one, or the second of a tuple, or the one with a label's name. With `by_exclusion` it may also be
+    the only field that is not an input. `inputs` are the names of the model's arguments.
+    """
+    if isinstance(fields, tuple | list):
+        key = 1 if declared is None else declared
+        return key if isinstance(key, int) and 0 <= key < len(fields) else None
+    if not isinstance(fields, Mapping):
+        return None
+    if declared is not None:
+        return declared if declared in fields else None
+    keys = keys_named(fields, LABEL_NAMES)
+    if len(keys) > 1:
+        keys = [key for key in keys if key not in inputs]
+    elif not keys and by_exclusion:
+        given = [key for key in fields if key in inputs or str(key).lower() in INPUT_NAMES]
+        keys = [key for key in fields if given and key not in given and str(key).lower() not in _NEVER_LABELS]
+    return keys[0] if len(keys) == 1 else None
+
+
 def keys_named(batch: Mapping[Hashable, object], names: frozenset[str]) -> list[Hashable]:
     return [key for key in batch if str(key).lower() in names]
 
@@ -132,6 +159,5 @@ def map_columns(function: Callable[[RawItem], RawItem], fields: PyTree) -> PyTre
 
 
 def _labels_and_inputs(batch: PyTree) -> list[PyTree]:
-    if isinstance(batch, Mapping):
-        return [batch[key] for names in (LABEL_NAMES, INPUT_NAMES) for key in keys_named(batch, names)]
-    return list(batch[1::-1]) if isinstance(batch, tuple) else []
+    inputs = keys_named(batch, INPUT_NAMES) if isinstance(batch, Mapping) else [0] if isinstance(batch, tuple) else []
+    return [batch[key] for key in (label_key(batch), *inputs) if key is not None]

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from nnxfit._base import checks, cluster
 from nnxfit._base.graph import KeyPath, by_path, name_of, path_of
 from nnxfit._base.text import some
 from nnxfit._types import PyTree, RawItem
-from nnxfit.data._fields import LABEL_NAMES, Batch, map_columns
+from nnxfit.data._fields import Batch, label_key, map_columns
 from nnxfit.data._reader import BatchReader, to_numpy
 
 Pad = bool | Mapping[Hashable, float]
@@ -53,9 +54,6 @@ class Padding:
     def of(examples: Iterable[RawItem], pad: Pad, batch_size: int) -> "Padding":
         """Reads every example once."""
         structure, fields, lengths = _measure(examples)
-        named = (path for path in fields if path and path[0].lower() in LABEL_NAMES)
-        is_pair = _places(structure) == 2
-        second = (path for path, field in fields.items() if is_pair and path[0] == "1" and not field.only_ones)
         return Padding(
             structure=structure,
             fields=fields,
@@ -63,7 +61,7 @@ class Padding:
             buckets=_buckets(lengths, batch_size),
             varies=np.ptp(lengths, axis=0) > 0,
             chosen=_chosen(pad, fields),
-            labels=frozenset([*named, *second]),
+            labels=_label_paths(structure, fields, None),
         )
 
     def for_reader(self, reader: BatchReader, batch_size: int, *, one_shape: bool) -> "Padding":
@@ -75,10 +73,11 @@ class Padding:
             return [path for path, field in rows.items() if any(field is leaf for leaf in jax.tree.leaves(part))]
 
         buckets = self.buckets[-1:] if one_shape else _buckets(self.lengths, batch_size)
-        labels = frozenset(within(batch.labels)) if isinstance(batch, Batch) else self.labels
+        labels = _label_paths(self.structure, self.fields, reader.task and reader.task.labels)
+        labels = frozenset(within(batch.labels)) if isinstance(batch, Batch) else labels
         padding = replace(self, buckets=buckets, labels=labels)
         padded = [path for path in self._padded() if name_of(path) not in self.chosen and path not in labels]
-        if not isinstance(batch, Batch) and _places(self.structure) > 2 and padded and not self.chosen:
+        if not isinstance(batch, Batch) and _places(self.structure) > 2 and padded and not (self.chosen or labels):
             reader.warn_once(
                 "The examples are tuples, so nnxfit cannot tell which field has the labels, and pads all with 0. Name "
                 f"the labels' position, as in pad={{{len(batch) - 1}: -100}}."
@@ -98,6 +97,10 @@ class Padding:
         cluster.require_equal({"the axes of the examples' fields": len(self.varies)})
         shortest, longest = np.min(ends, axis=(0, 1)), np.max(ends, axis=(0, 1))
         return replace(self, buckets=longest[None], varies=shortest < longest)
+
+    def values(self) -> set[float]:
+        """What the fields are padded with."""
+        return set(map(self._value, self._padded()))
 
     @property
     def pads_labels(self) -> bool:
@@ -144,6 +147,17 @@ class Padding:
 
     def _tree(self, leaves: Mapping[KeyPath, object]) -> PyTree:
         return jax.tree.unflatten(self.structure, leaves.values())
+
+
+def _label_paths(
+    structure: PyTreeDef, fields: Mapping[KeyPath, _Field], declared: Hashable | None
+) -> frozenset[KeyPath]:
+    """In a tuple, only the second of a pair is taken for the labels, and not if it holds only 1s, as a mask does."""
+    key = label_key(jax.tree.unflatten(structure, fields.values()), declared)
+    paths = [path for path in fields if key is not None and path[:1] == (str(key),)]
+    if declared is None and (places := _places(structure)):
+        return frozenset(path for path in paths if places == 2 and not fields[path].only_ones)
+    return frozenset(paths)
 
 
 def check(pad: Pad) -> None:

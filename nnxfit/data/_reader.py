@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from nnxfit._base import devices
+from nnxfit._base.task import Task
 from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Leaf, PyTree, RawItem
@@ -26,7 +27,8 @@ class BatchReader:
 
     needs_labels = False
 
-    def __init__(self) -> None:
+    def __init__(self, task: Task | None = None) -> None:
+        self.task = task
         self._said: set[str] = set()
 
     def batch(self, item: RawItem) -> PyTree:
@@ -149,7 +151,7 @@ def labels_on_host(batch: PyTree) -> PyTree:
         return on_host(batch)
     shape = getattr(batch.labels, "shape", None)
     inputs = jax.tree.map(lambda x: on_host(x) if x.shape == shape and x.dtype.kind in "biu" else x, batch.inputs)
-    return Batch(inputs, on_host(batch.labels), on_host(batch.weights))
+    return Batch(inputs, *on_host(tuple(batch[1:])))
 
 
 def to_numpy(value: RawItem) -> PyTree:

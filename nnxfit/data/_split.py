@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from nnxfit._compat import grain_epochs
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, RawItem
 from nnxfit.data._batches import Rows, Subset, by_position, is_fields, is_indexable, read_all, refuse_splits
-from nnxfit.data._fields import LABEL_NAMES, keys_named, map_columns
+from nnxfit.data._fields import label_key, map_columns
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import fields_of
 
@@ -104,15 +104,13 @@ def _labels(data: Data, name: bool | str) -> RawItem:
 
 
 def _label_key(item: RawItem, name: bool | str) -> Hashable:
-    fields = fields_of(item)
-    usual = keys_named(item, LABEL_NAMES) if isinstance(item, Mapping) else [1]
-    keys = [key for key in (usual if name is True else [name]) if key in fields]
-    if len(keys) != 1:
+    if (key := label_key(item, None if name is True else name)) is None:
+        fields = fields_of(item)
         raise ValueError(
             f"stratify={name!r} does not tell the labels among the fields {some(map(repr, fields), 12) or '(none)'}. "
             "Give the name of one, or an array with a class for each example."
         )
-    return keys[0]
+    return key
 
 
 def _part(data: Data, indices: np.ndarray) -> Data:

@@ -11,11 +11,18 @@ from flax import nnx
 
 from nnxfit._base import checks, cluster, text
 from nnxfit._base.files import PathLike
+from nnxfit._base.task import USUAL, Task
 from nnxfit._types import Node, Shape
 from nnxfit.models._families import Recipe, Saved, family_of
 from nnxfit.models._hub import Repository
 
 _SAVED_AS = {"kernel": "weight", "scale": "weight", "embedding": "weight", "mean": "running_mean", "var": "running_var"}
+
+_PROBLEM_TYPES = {
+    "regression": Task("regression"),
+    "multi_label_classification": Task("tags"),
+    "single_label_classification": USUAL["classes"],
+}
 
 
 class _Weight(NamedTuple):
@@ -39,7 +46,8 @@ def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | N
     Returns:
         An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. GPT-2 returns logits. BERT returns its
         last hidden state, or logits if it has a classifier. A ResNet takes NHWC images, prepared as its `preprocessing`
-        says, and returns logits. `model.features(...)` gives the input of the head.
+        says, and returns logits. `model.features(...)` gives the input of the head. `model.task` is its `Task`,
+        which follows a saved `problem_type`.
 
     >>> from nnxfit.models import pretrained
     >>> model = pretrained("distilbert/distilgpt2")
@@ -61,6 +69,8 @@ def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | N
         weight.variable.set_value(jax.block_until_ready(jax.device_put(_read(saved, weight))))
     _initialise(model, nnx.Rngs(0) if rngs is None else rngs, new_head=classes is not None)
     model.eval()
+    if classes is None and model.task is USUAL["classes"] and config.options.get("problem_type") is not None:
+        model.task = _PROBLEM_TYPES[config.choice("problem_type", "", _PROBLEM_TYPES)]
     if left_out and cluster.leads():
         new = f"; model.head is new, for {text.counted(classes, 'class')}" if classes else ""
         new += " at each token" if classes and getattr(model, "head_reads", "") == "every token" else ""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnxfit._base.task import USUAL, CarriedTask
 from nnxfit.models._common import batch_norm
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class ResNet(nnx.Module):
 
     Integer images are normalised as `preprocessing` says. Float images must be normalised already, as in PyTorch.
     """
+
+    head: nnx.Linear | None
+    task = CarriedTask["ResNet"](lambda model: USUAL["other" if model.head is None else "classes"])
 
     def __init__(
         self,

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnxfit._base.task import USUAL, CarriedTask
+
 HeadReads = Literal["pooler", "first token", "every token"]
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -66,6 +68,9 @@ class TransformerBlock(nnx.Module):
 class GPT2(nnx.Module):
     """Returns the logits of the next token at each position, or with `classes`, those of each text's class."""
 
+    classes: int | None
+    task = CarriedTask["GPT2"](lambda model: USUAL["classes" if model.classes else "next_token"])
+
     def __init__(self, sizes: Sizes, *, classes: int | None, tied: bool, pad_id: int | None, rngs: nnx.Rngs) -> None:
         self.classes, self.pad_id = classes, pad_id
         self.tokens = nnx.Embed(sizes.vocabulary, sizes.width, rngs=rngs)
@@ -92,7 +97,10 @@ class GPT2(nnx.Module):
         """The last hidden state."""
         real = _real(input_ids, attention_mask)
         x = _look_up(self.tokens, input_ids, "input_ids") + _positions(self.positions, real, position_ids)
-        x, mask = self.dropout(x), real[..., None, None, :] & jnp.tri(real.shape[-1], dtype=bool)
+        mask = real[..., None, None, :] & jnp.tri(real.shape[-1], dtype=bool)
+        # Padding on the left sees itself. With nothing to see, it would attend to all tokens, the later ones too.
+        mask |= jnp.eye(real.shape[-1], dtype=bool) & ~mask.any(-1, keepdims=True)
+        x = self.dropout(x)
         for block in self.blocks:
             x = block(x, mask)
         return self.norm(x)
@@ -100,6 +108,9 @@ class GPT2(nnx.Module):
 
 class BERT(nnx.Module):
     """Returns the last hidden state, or with `classes`, logits for each text or for each token."""
+
+    head: nnx.Linear | None
+    task = CarriedTask["BERT"](lambda model: USUAL["other" if model.head is None else "classes"])
 
     def __init__(
         self,
@@ -189,6 +200,7 @@ def _look_up(table: nnx.Embed, ids: jax.Array | np.ndarray, name: str) -> jax.Ar
                 f"{name} must be from 0 to {size - 1}, got {low if low < 0 else high}. Use the model's own tokenizer, "
                 "and pad with one of its tokens."
             )
+        return table(jnp.asarray(ids))
     ids = jnp.asarray(ids)
     ids = ids.astype(jnp.int32) if jnp.issubdtype(ids.dtype, jnp.integer) else ids  # the size may not fit their type
     return jnp.where(((ids >= 0) & (ids < size))[..., None], table(ids), jnp.nan)

@@ -205,8 +205,33 @@ def warn_if_spent(optimizers: Mapping[str, nnx.Optimizer]) -> None:
                 f"{which} has already taken {steps:,} steps and its learning-rate schedule"
                 f"{f' for {labels}' if labels else ''} has ended, so this whole run trains at the schedule's final "
                 "rate. To start the schedule over, build a new nnx.Optimizer. To start afresh, build a new model too.",
-                stacklevel=5,
+                stacklevel=6,
             )
+
+
+def warn_if_zero(optimizers: Mapping[str, nnx.Optimizer], steps: int | None) -> None:
+    """Warns of each new optimizer whose schedules are all at zero for the run's `steps`."""
+    for name, optimizer in optimizers.items():
+        part = anatomy(optimizer.tx)
+        if int(np.asarray(optimizer.step.get_value())) or (steps or 2) < 2:
+            continue
+        schedules = list(_schedules(part, nnx.as_pure(optimizer.opt_state), ()))
+        # In a partition, another group may have a constant rate.
+        if (
+            schedules
+            and "partition" not in part.names()
+            and any(_stays_zero(each.function, steps) for each in schedules)
+        ):
+            cluster.warn(
+                f"The learning-rate schedule{f' of {name!r}' * bool(name)} is 0 for the whole run, so the model cannot "
+                "learn. Check the order of the schedule's arguments, and that its peak is above 0."
+            )
+
+
+def _stays_zero(schedule: optax.Schedule, steps: int | None) -> bool:
+    counts = np.unique(np.linspace(0, steps - 1, 64).astype(np.int32)) if steps else _AHEAD
+    with jax.set_mesh(None):  # from the middle, where a usual schedule shows at once that it is not zero
+        return not any(np.any(schedule(count)) for count in np.roll(counts, len(counts) // 2))
 
 
 def _schedules(part: Part, state: PyTree, group: tuple[str, ...]) -> Iterator[_Schedule]:

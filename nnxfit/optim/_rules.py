@@ -11,9 +11,11 @@ import numpy as np
 import optax
 from flax import nnx
 
+from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.text import some
 from nnxfit._compat.optax_parts import Part, anatomy
+from nnxfit._types import PyTree
 
 # These go on to change the updates that the optimizer inside them gives.
 _REWORKING = ("schedule_free", "mechanize", "sam", "lookahead", "scale_by_galore")
@@ -30,6 +32,32 @@ _REFUSALS = {
         "train_step of your own that keeps both copies."
     ),
 }
+
+
+class _Unrelated(nnx.Variable[PyTree]):
+    """A type that no filter names."""
+
+
+def keep_to_parameters(optimizer: nnx.Optimizer, model: nnx.Module) -> None:
+    """Narrows a `wrt` that goes by paths, and so takes in other variables that lie there. It may name other types."""
+    matches = nnx.filterlib.to_predicate(optimizer.wrt)
+    taken = nnx.to_flat_state(nnx.state(model, nnx.All(optimizer.wrt, nnx.Not(nnx.Param))))
+    by_path_alone = {
+        type(x) for path, x in taken if jax.tree.leaves(x) and matches(path, _Unrelated(jax.tree.leaves(x)[0]))
+    }
+    if not by_path_alone or not jax.tree.leaves(nnx.state(model, nnx.All(optimizer.wrt, nnx.Param))):
+        return
+    if own := sorted(kind.__name__ for kind in by_path_alone if not kind.__module__.startswith(("flax.", "jax"))):
+        cluster.warn(
+            f"wrt= also takes in variables of the type {some(own)}, which are left out. To train them, "
+            "name their type in it."
+        )
+    narrow = nnx.All(optimizer.wrt, nnx.Any(nnx.Param, *{type(x) for _, x in taken} - by_path_alone))
+    fresh, held = nnx.Optimizer(model, optimizer.tx, wrt=narrow), by_path(nnx.state(optimizer.opt_state))
+    state = nnx.state(fresh.opt_state)
+    kept = [held.get(path, leaf) for path, leaf in by_path(state).items()]
+    nnx.update(fresh.opt_state, jax.tree.unflatten(jax.tree.structure(state), kept))
+    optimizer.wrt, optimizer.opt_state = narrow, nnx.data(fresh.opt_state)
 
 
 def misfit(optimizer: nnx.Optimizer, model: nnx.Module) -> str | None:

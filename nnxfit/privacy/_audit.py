@@ -10,8 +10,8 @@ from flax import nnx
 from nnxfit._base import checks, text
 from nnxfit._base.files import PathLike
 from nnxfit._inference import predict
+from nnxfit._job.fields import CallReader
 from nnxfit._report.figures import figure
-from nnxfit._steps.fields import CallReader
 from nnxfit._types import Data, PyTree
 
 if TYPE_CHECKING:

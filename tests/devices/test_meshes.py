@@ -17,6 +17,7 @@ from helpers import (
     bare_fit,
     blobs,
     crash_at,
+    cross_entropy,
     in_batches,
     initializer,
     linear,
@@ -308,3 +309,25 @@ def test_the_default_device_is_the_only_one_used():
         look = nnxfit.Callback(lambda run: seen.append(run.model.head.kernel[...].devices()), every=1)
         run = bare_fit(Net(), blobs(32), optimizer=optax.sgd(0.1), num_epochs=1, callbacks=[look])
     assert seen == [{device}] == [run.model.head.kernel[...].devices()]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("mesh", [auto_mesh(data=4), jax.make_mesh((4,), ("data",))], ids=["auto", "explicit"])
+@pytest.mark.parametrize("loss_fn", [None, cross_entropy])
+@pytest.mark.parametrize("task", [None, "next_token"])
+def test_shifting_weights_padding_augment_and_microbatches_together(mesh, loss_fn, task):
+    random = np.random.default_rng(0)
+    ids, mask = random.integers(6, size=(19, 5)), np.arange(5) >= random.integers(3, size=(19, 1))
+    data = {"input_ids": ids, "attention_mask": mask, "labels": ids, "sample_weight": random.random(19)}
+
+    def augment(key, batch):
+        return batch | {"sample_weight": batch["sample_weight"] * jax.random.uniform(key, batch["sample_weight"].shape)}
+
+    def run_on(mesh):
+        model = nnx.Sequential(lambda input_ids, attention_mask: jax.nn.one_hot(input_ids, 6), linear(6, 6))
+        options = {"task": task, "augment": augment, "microbatches": 2, "batch_size": 8, "mesh": mesh}
+        return bare_fit(model, data, data, optax.sgd(0.5), loss_fn, 2, **options)
+
+    found, expected = run_on(mesh), run_on(ONE)
+    assert_same(found.model, expected.model, 1e-5)
+    assert found.metrics == pytest.approx(expected.metrics, rel=1e-4)

@@ -283,7 +283,7 @@ def test_the_banner_describes_the_job(capsys):
     assert capsys.readouterr().out.splitlines()[3:6] == [
         "call        model(x=image, scale, train=True, rngs=<new keys each step>)",
         "task        3 classes; labels in label; loss: cross-entropy; weighted by sample_weight; labels of -100 are "
-        "left out",
+        "left out (inferred)",
         "keeps       the model with the highest test/accuracy",
     ]
 

@@ -142,7 +142,7 @@ def contrastive(embeddings, labels):
 )
 def test_whole_numbers_are_classes_only_if_the_loss_takes_them_so(loss_fn, are_classes):
     with nullcontext() if are_classes else pytest.warns(UserWarning, match="No accuracy is reported"):
-        found = evaluate(linear(), DATA, loss_fn=loss_fn, batch_size=16)
+        found = evaluate(linear(), DATA, loss_fn=loss_fn)
     assert found.get("accuracy") == (numpy_scores(linear()(X), Y)["accuracy"] if are_classes else None)
 
 
@@ -264,7 +264,7 @@ def test_tags_are_scored_as_tags_whichever_come_first(form, loss_fn):
 
 
 def test_tags_that_come_late_in_a_stream_are_refused_by_the_default_loss():
-    with pytest.raises(ValueError, match="If they are tags, pass loss_fn"):
+    with pytest.raises(ValueError, match="If they are tags, pass task='tags'"):
         evaluate(linear(), stream((X[ONE_TAG_FIRST], TAGS[ONE_TAG_FIRST]), 8))
 
 

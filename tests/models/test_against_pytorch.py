@@ -12,6 +12,7 @@ from helpers import assert_same, bare_fit, weights
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
+from nnxfit import evaluate
 from nnxfit.models import pretrained
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -65,6 +66,21 @@ def assert_equal(ours, theirs, inputs, tolerance=1e-4):
 def test_a_tiny_model(kind, config, inputs):
     theirs = saved(kind, **config)
     assert_equal(pretrained("tiny"), theirs, inputs)
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "labels"),
+    [
+        ("regression", np.float32([0, 1])),
+        ("multi_label_classification", np.float32([[0, 1, 0], [1, 0, 0]])),
+        ("single_label_classification", np.array([0, 2])),
+    ],
+)
+def test_a_saved_classifier_gets_the_loss_of_its_problem_type(problem_type, labels):
+    outputs = 1 if problem_type == "regression" else 3
+    theirs = saved("BertForSequenceClassification", **BERT, num_labels=outputs, problem_type=problem_type)
+    expected = theirs(**{name: torch.tensor(x) for name, x in (TEXT | {"labels": labels}).items()}).loss.item()
+    assert evaluate(pretrained("tiny"), TEXT | {"labels": labels})["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_new_head_replaces_a_saved_one_and_says_so(capsys):

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import tiny_gpt2
 from flax import nnx
-from helpers import assert_same, python
+from helpers import assert_same, numpy_scores, python
 from safetensors.numpy import save_file
 
-from nnxfit import load_ckpt, save_ckpt
+from nnxfit import Task, evaluate, load_ckpt, save_ckpt
 from nnxfit.models import pretrained
 
 IDS = np.random.default_rng(0).integers(20, size=(4, 6))
@@ -166,3 +166,21 @@ def test_without_a_network_the_cache_serves_and_anything_else_is_explained(tmp_p
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         output = python("-c", script, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1", HF_ENDPOINT=endpoint)
     assert "GPT2" in output and "config.json of some/other: it is not in the cache" in output
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_gpt2_carries_its_task_and_leaves_shifted_labels_as_they_are():
+    model, texts = pretrained(tiny_gpt2.write()), [ids[real] for ids, real in zip(IDS[:3], MASK == 1, strict=False)]
+    expected = numpy_scores(np.vstack([tiny_gpt2.logits(ids)[:-1] for ids in texts]), np.hstack([t[1:] for t in texts]))
+    data = {"input_ids": IDS, "attention_mask": MASK}
+    labels = np.where(MASK, IDS, -100)
+    assert model.task == Task("next_token") and pretrained("tiny", classes=2).task == Task("classes")
+    for each in (data, data | {"labels": labels}, data | {"labels": np.roll(labels, -1, 1)[:, :5]}):
+        each = {name: array[:, : each.get("labels", IDS).shape[1]] for name, array in each.items()}
+        assert evaluate(model, each) == pytest.approx(expected, rel=1e-4)
+
+
+def test_padding_on_the_left_sees_no_later_token():
+    model, changed = pretrained(tiny_gpt2.write()), np.where(np.arange(6) == 5, (IDS + 1) % 20, IDS)
+    np.testing.assert_array_equal(call(model)[:, :5], call(model, changed)[:, :5])

@@ -5,15 +5,28 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.graph import by_path, eval_graph, types_of
+from nnxfit._base.task import USUAL, Task
 from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
-from nnxfit._steps.call import Call
+from nnxfit._job.call import Call
 from nnxfit._types import PyTree, RawItem
-from nnxfit.data._fields import INPUT_NAMES, LABEL_NAMES, Batch, count_examples, keys_named, lengths
+from nnxfit.data._fields import (
+    INPUT_NAMES,
+    LABEL_NAMES,
+    MASK,
+    TOKENS,
+    WEIGHTS,
+    Batch,
+    count_examples,
+    keys_named,
+    label_key,
+    lengths,
+)
 from nnxfit.data._reader import (
     BatchReader,
     NotConverted,
@@ -28,8 +41,7 @@ from nnxfit.data._reader import (
 # The keys that lead to a field. () is the whole item.
 Place = tuple[Hashable, ...]
 
-_WEIGHT_NAMES = frozenset({"sample_weight"})
-_NEVER_LABELS = frozenset({"attention_mask", "token_type_ids", "position_ids"})
+_WEIGHT_NAMES = frozenset({WEIGHTS})
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class Fields:
     labels: Place | None = None
     weights: Place | None = None
     stacked: frozenset[Hashable] = frozenset()  # the fields that are lists with a row for each example
+    mask: Place | None = None
+    tokens_are_labels: bool = False
 
     def pick(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> Batch:
         def read(place: Place | None) -> PyTree:
@@ -55,11 +69,14 @@ class Fields:
                 )
             return field
 
-        return Batch({name: read(place) for name, place in self.inputs.items()}, read(self.labels), read(self.weights))
+        inputs, labels = {name: read(place) for name, place in self.inputs.items()}, read(self.labels)
+        if self.tokens_are_labels and isinstance(labels, np.ndarray):
+            labels = labels.view()  # so that `Padding` pads them as the inputs that they are
+        return Batch(inputs, labels, read(self.weights), read(self.mask))
 
     def unused(self, item: RawItem, place: Place = ()) -> Iterator[Place]:
         """The numeric fields that play no part."""
-        used = [each for each in (*self.inputs.values(), self.labels, self.weights) if each is not None]
+        used = [each for each in (*self.inputs.values(), self.labels, self.weights, self.mask) if each is not None]
         if any(each[: len(place)] == place and each != place for each in used):
             for key, value in fields_of(item).items():
                 yield from self.unused(value, (*place, key))
@@ -80,11 +97,12 @@ class CallReader(BatchReader):
         self,
         model: nnx.Module,
         *,
+        task: Task | None = None,
         needs_labels: bool = True,
         may_have_labels: bool = True,
         on_mesh: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        super().__init__()
+        super().__init__(task)
         self.call, self.needs_labels = Call.of(model), needs_labels
         self._model, self._may_have_labels, self._on_mesh = model, may_have_labels, on_mesh
         self._known: dict[Hashable, Fields] = {}
@@ -95,6 +113,11 @@ class CallReader(BatchReader):
     def fields(self) -> Fields:
         """Those of the first item that was read."""
         return next(iter(self._known.values()))
+
+    def tokens_are_labels(self, batch: Batch) -> bool:
+        """Whether this batch came without labels, and has its input tokens in their place."""
+        serving = any(fields.tokens_are_labels for fields in self._known.values())
+        return serving and any(np.array_equal(each, batch.labels) for each in jax.tree.leaves(batch.inputs))
 
     def example(self, item: RawItem) -> Batch:
         return self._fields(item, to_numpy, is_example=True).pick(item, to_numpy)
@@ -155,41 +178,64 @@ class CallReader(BatchReader):
             found += map(Fields, self._spread(item, (), False))
         elif isinstance(item, Mapping):
             found += self._dict_readings(item, stacked)
+        elif self._is_text and not (_is_several(item) and len(item) >= 2):
+            place = (0,) * _is_several(item)
+            found.append(Fields(dict.fromkeys(self.call.inputs[:1], place), place, tokens_are_labels=True))
         elif self.needs_labels and not (isinstance(item, tuple | list) and len(item) >= 2):
             raise TypeError(
-                f"A batch must be (inputs, labels) or a dict of them, got {brief(item)}. For data without "
-                "labels, pass train_step=gradient_step(objective)."
+                f"A batch must be (inputs, labels) or a dict of them, got {brief(item)}. Give arrays of inputs and "
+                "labels as one data set, as in fit(model, (x, y)). For data without labels, pass "
+                "train_step=gradient_step(objective)."
             )
         elif self.needs_labels or _is_several(item):
-            labels = (1,) if self.needs_labels else None
-            found += (Fields(inputs, labels, None, stacked) for inputs in self._spread(item[0], (0,), 0 in stacked))
+            key = self._label_key(item) if self.needs_labels else 1
+            labels, others = (key,) if self.needs_labels else None, [i for i in range(len(item)) if i != key]
+            if self.task and self.task.labels is not None and 1 < len(others) <= len(self.call.inputs):
+                found.append(Fields({name: (i,) for name, i in zip(self.call.inputs, others, strict=False)}, labels))
+            for inputs in self._spread(item[others[0]], (others[0],), others[0] in stacked):
+                found.append(Fields(inputs, labels, None, stacked))
         if self._may_have_labels and not self.needs_labels and not (isinstance(item, tuple | list) and len(item) == 1):
             found += (Fields(inputs) for inputs in self._spread(item, (), isinstance(item, Mapping)))
         if not (whole := [fields for fields in found if set(self.call.required) <= fields.inputs.keys()]):
             raise self._cannot_call(item, found)
         yield from whole
 
-    def _dict_readings(self, item: Mapping[Hashable, RawItem], stacked: frozenset[Hashable]) -> Iterator[Fields]:
-        call = self.call
-        weights, labels = (_numeric_if_several(item, keys_named(item, names)) for names in (_WEIGHT_NAMES, LABEL_NAMES))
-        if len(labels) > 1:
-            labels = [key for key in labels if key not in call.inputs] or labels
-        if self.needs_labels and not labels:
-            labels = self._only_other_field(item, weights)
-        if self.needs_labels and len(labels) != 1:
-            raise _cannot_tell(item)
-        label_place, weight_place = [(keys[0],) if keys and self.needs_labels else None for keys in (labels, weights)]
-        for inputs in self._by_name(item, (), labels, weights, stacked):
-            yield Fields(inputs, label_place, weight_place, stacked)
+    @property
+    def _is_text(self) -> bool:
+        return self.needs_labels and self.task is not None and self.task.kind == "next_token"
 
-    def _only_other_field(self, item: Mapping[Hashable, RawItem], weights: list[Hashable]) -> list[Hashable]:
-        """Finds the labels if no field has a label's name: they are the only field that is not an input."""
-        numeric = [key for key in item if key not in weights and _is_numeric(item[key])]
-        rest = [key for key in numeric if str(key).lower() not in INPUT_NAMES and key not in self.call.inputs[:1]]
-        if len(rest) == len(numeric):
-            return []
-        rest = [key for key in rest if key not in (*self.call.required, *_NEVER_LABELS)]
-        return [key for key in rest if key not in self.call.inputs] if len(rest) > 1 else rest
+    def _label_key(self, item: RawItem) -> Hashable | None:
+        """None for a text that has no labels."""
+        declared, fields = self.task and self.task.labels, item
+        if isinstance(item, Mapping) and declared is None:
+            named = keys_named(item, LABEL_NAMES)
+            fields = {key: value for key, value in item.items() if named == [key] or _is_numeric(value)}
+            if self._is_text and not named:  # other fields are labels only as a pretrained model's job has had them
+                shape = np.shape(item.get(TOKENS, 0)) if any(self.task is each for each in USUAL.values()) else None
+                like = {k: v for k, v in fields.items() if "mask" not in str(k) and np.shape(v) == shape}
+                return label_key(like, None, self.call.inputs, by_exclusion=True)
+        if (key := label_key(fields, declared, self.call.inputs, by_exclusion=True)) is None:
+            raise _cannot_tell(item) if declared is None else missing_labels(declared, item)
+        return key
+
+    def _dict_readings(self, item: Mapping[Hashable, RawItem], stacked: frozenset[Hashable]) -> Iterator[Fields]:
+        weights = _numeric_if_several(item, keys_named(item, _WEIGHT_NAMES))
+        if not self.needs_labels:
+            labels = _numeric_if_several(item, keys_named(item, LABEL_NAMES))
+            labels = [key for key in labels if key not in self.call.inputs or len(labels) == 1]
+            yield from (Fields(inputs, stacked=stacked) for inputs in self._by_name(item, (), labels, weights, stacked))
+            return
+        key, mask = self._label_key(item), [MASK] * (self._is_text and MASK in item and MASK not in self.call.inputs)
+        serve = key is None or (self._is_text and key == TOKENS)
+        for inputs in self._by_name(item, (), [] if serve else [key], [*weights, *mask], stacked):
+            yield Fields(
+                inputs=inputs,
+                labels=inputs.get(TOKENS, inputs.get(next(iter(self.call.inputs), ""))) if serve else (key,),
+                weights=tuple(weights[:1]) or None,
+                stacked=stacked,
+                mask=tuple(mask) or None,
+                tokens_are_labels=serve,
+            )
 
     def _by_name(
         self,
@@ -257,13 +303,13 @@ class CallReader(BatchReader):
             may_be_an_input = len(fields.inputs) == 1 and set(self.call.inputs[1:2]) & set(self.call.none_by_default)
             if (1,) in unused and not may_be_an_input:
                 unused.remove((1,))  # the labels
-        for name in map(source_of, unused):
-            if name not in self.ignored:
-                self.ignored.append(name)
-            weights = " To weight the loss with it, name it 'sample_weight' in a dict." if self.needs_labels else ""
+        if names := [name for name in map(source_of, unused) if name not in self.ignored]:
+            self.ignored += names
+            found = f"The field {names[0]} is" if len(names) == 1 else f"The fields {some(names, 8)} are"
+            weights = " To weight the loss with one, name it 'sample_weight'." if self.needs_labels else ""
             self.warn_once(
-                f"The field {name} is ignored. To pass it to the model, give it the name of an argument of "
-                f"{self.call.model_name}.__call__ in a dict.{weights} If it is not needed, leave it out."
+                f"{found} ignored. To pass a field to the model, give it the name of an argument of "
+                f"{self.call.model_name}.__call__ in a dict.{weights} Leave out what is not needed."
             )
 
     def _cannot_call(self, item: RawItem, found: list[Fields]) -> Exception:
@@ -292,10 +338,15 @@ def _outline(item: RawItem) -> tuple[Hashable, ...]:
     return tuple(item) if isinstance(item, Mapping) else ()
 
 
+def missing_labels(declared: Hashable, item: RawItem) -> ValueError:
+    fields = some(map(repr, fields_of(item)), 12) or "(none)"
+    return ValueError(f"The task takes its labels from {declared!r}, and a batch has only the fields {fields}.")
+
+
 def _cannot_tell(item: RawItem) -> ValueError:
     return ValueError(
         f"Cannot tell the input and the label among the fields {some(map(repr, item), 12)}. Name the label 'label' or "
-        "'y', and each input as __call__ names it. Or give (inputs, labels) pairs."
+        "'y', and each input as __call__ names it. Or pass task=Task(..., labels=), or give (inputs, labels) pairs."
     )
 
 

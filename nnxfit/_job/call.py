@@ -11,11 +11,10 @@ import jax
 from flax import nnx
 
 from nnxfit._base.graph import FLAGS
+from nnxfit._steps.clock import rngs_from
 from nnxfit._types import Node, PyTree
 
 _MOST_VARIADIC_INPUTS = 16
-# Folded into the clock's key, so that the model's keys differ from all that a step splits off it.
-_RNGS_STREAM = int.from_bytes(b"rngs")
 
 Parameter = inspect.Parameter
 
@@ -73,7 +72,7 @@ class Call:
         try:
             outputs = self._with_keys(model, inputs, flags, key, training)
         except jax.errors.ConcretizationTypeError:
-            if not flags or self.needs_flags:
+            if not flags or self.needs_flags or self._takes_flags(model, inputs, flags, key):
                 raise
             outputs = self._with_keys(model, inputs, {}, key, training)
             _warn(f"{self.model_name}.__call__ is jitted and cannot take {list(flags)}. Make it a static argument.")
@@ -86,6 +85,15 @@ class Call:
             )
         return outputs
 
+    def _takes_flags(
+        self, model: nnx.Module, inputs: dict[str, PyTree], flags: dict[str, bool], key: jax.Array
+    ) -> bool:
+        """Whether the other mode can be traced. If so, the mistake is in this mode's branch, and not in a `jit`."""
+        with suppress(jax.errors.ConcretizationTypeError):
+            self._with_keys(model, inputs, {name: not value for name, value in flags.items()}, key, training=True)
+            return True
+        return False
+
     def _with_keys(
         self, model: nnx.Module, inputs: dict[str, PyTree], flags: dict[str, bool], key: jax.Array, training: bool
     ) -> PyTree:
@@ -95,7 +103,7 @@ class Call:
             # Many models take rngs=None to mean "no noise". One that always samples fails, and then gets keys.
             with suppress(AttributeError, TypeError, ValueError, AssertionError):
                 return self._apply(model, inputs, flags)
-        return self._apply(model, inputs, {**flags, "rngs": nnx.Rngs(jax.random.fold_in(key, _RNGS_STREAM))})
+        return self._apply(model, inputs, {**flags, "rngs": rngs_from(key)})
 
     def describe(self, sources: dict[str, str]) -> str:
         """The call in training, given where each input comes from."""
