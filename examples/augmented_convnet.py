@@ -14,25 +14,13 @@ args = flags.parse_args()
 train, test = common.load(args)
 
 
-def objective(model, batch, clock):
-    keys = nnx.Rngs(clock.key)
+def augment(key, batch):
+    keys = nnx.Rngs(key)
     images = nnxfit.data.mirror(keys(), batch["image"])
-    if args.shift:
-        images = nnxfit.data.shift(keys(), images, args.shift)
-    return nnxfit.loss_fn(model(images), batch["label"])
+    return batch | {"image": nnxfit.data.shift(keys(), images, args.shift) if args.shift else images}
 
 
 model = nnxfit.models.ConvNet(train["image"].shape[-1], 10, filters=args.filters, rngs=nnx.Rngs(0))
 batches = nnxfit.data.Batches(train, 128)
 tx = optax.nadamw(nnxfit.lr_schedule(5e-3, len(batches), args.epochs, warmup=0.5), weight_decay=0.05)
-nnxfit.fit(
-    model,
-    batches,
-    test,
-    tx,
-    num_epochs=args.epochs,
-    log_name="convnet",
-    hparams=args,
-    eval_step=nnxfit.eval_step,  # the test images get no augmentation
-    train_step=nnxfit.gradient_step(objective),
-)
+nnxfit.fit(model, batches, test, tx, num_epochs=args.epochs, log_name="convnet", hparams=args, augment=augment)

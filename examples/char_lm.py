@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from nnxfit import Mean, Period, fit, gradient_step
+from nnxfit import Period, Task, fit
 
 flags = argparse.ArgumentParser(description=__doc__)
 flags.add_argument("--text", type=Path, help="a text file; Python's language reference if not given")
@@ -35,13 +35,6 @@ class CharModel(nnx.Module):
         return self.head(self.rnn(self.embed(tokens.astype(jnp.int32))))
 
 
-def objective(model, tokens, clock):
-    targets = tokens[:, 1:].astype(jnp.int32)
-    losses = optax.softmax_cross_entropy_with_integer_labels(model(tokens[:, :-1]), targets)
-    real = targets != 0
-    return Mean(losses * real, real)
-
-
 model = CharModel(128, nnx.Rngs(0))
 run = fit(
     model,
@@ -50,9 +43,9 @@ run = fit(
     optax.adam(5e-3),
     batch_size=32,
     log_name="chars",
-    train_step=gradient_step(objective),
+    task=Task("next_token", ignore=0),  # the lines are padded with 0
     until=Period(steps=args.steps),
-    eval_freq=Period(steps=250),
+    eval_freq=Period(steps=min(250, args.steps)),
 )
 print(f"bits per character {run.best.value / math.log(2):.2f}")
 

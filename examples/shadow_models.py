@@ -61,13 +61,14 @@ def build(hparams):
     return network(nnx.Rngs(hparams["seed"])), tx
 
 
-def objective(model, batch, clock):
-    (images, labels), keys = batch, nnx.Rngs(clock.key)
-    if args.augment != "none":
-        images = nnxfit.data.mirror(keys(), images)
-    if args.augment == "weak":
-        images = nnxfit.data.shift(keys(), images, 4)
-    cross_entropy, _ = nnxfit.loss_fn(model(images), labels)
+def augment(key, batch):
+    keys = nnx.Rngs(key)
+    images = nnxfit.data.mirror(keys(), batch[0])
+    return nnxfit.data.shift(keys(), images, 4) if args.augment == "weak" else images, batch[1]
+
+
+def objective(model, batch):
+    cross_entropy, _ = nnxfit.loss_fn(model(batch[0]), batch[1])
     kernels = jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, nnx.PathContains("kernel"))))
     penalty = args.weight_decay * sum(jnp.square(kernel).sum() for kernel in kernels) / 2
     return cross_entropy + penalty, {"cross_entropy": cross_entropy, "penalty": penalty}
@@ -87,7 +88,8 @@ job = {
     "batch_size": args.batch,
     "name": f"shadows-{args.arch}-{steps}-steps-{args.eval_epochs or 'last'}",
     "train_step": nnxfit.gradient_step(objective),
-    "eval_step": nnxfit.eval_step,  # the test images get no augmentation
+    "eval_step": nnxfit.eval_step,
+    "augment": None if args.augment == "none" else augment,
     "until": nnxfit.Period(steps=steps),
     "test_ds": test if args.eval_epochs or args.patience else None,
     "eval_freq": args.eval_epochs or 1,
