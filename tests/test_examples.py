@@ -50,6 +50,7 @@ def test_the_mlp_recipe_learns_and_another_process_loads_the_same_model(images, 
     assert nnxfit.evaluate(model, (test["image"][:images], test["label"][:images]))["accuracy"] == run.best.value
 
 
+@release
 def test_conv_recipe():
     example("mnist", "--model conv --epochs 3 --batch-size 32", 3200)
     assert last_run().best.value > 0.8
@@ -61,6 +62,7 @@ def test_a_cnn_that_takes_rngs_at_the_call(images, accuracy):
     assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= accuracy
 
 
+@release
 def test_a_transformer_on_padded_text_beats_the_most_common_label():
     baseline = float(re.search(r"no spaces at all (\S+)", example("text_transformer", "--epochs 1").output)[1])
     assert last_run().best.value > max(baseline + 0.05, 0.9)
@@ -87,6 +89,7 @@ def test_gan():
     assert last_run().metrics["distance"] < 0.25 and last_run().metrics["coverage"] > 0.8
 
 
+@release
 def test_denoise():
     example("denoise", "--epochs 2 --patches 512")
     assert last_run().best.value > 23 and Path("denoised.png").exists()
@@ -97,11 +100,13 @@ def test_finetune():
     assert last_run().best.value > 0.75
 
 
+@release
 def test_natural_gradient():
     example("natural_gradient", "--steps 100", 6400)
     assert last_run().best.value > 0.81
 
 
+@release
 def test_augmented_convnet():
     example("augmented_convnet", "--epochs 3 --filters 8 --shift 1", 2560)
     assert last_run().best.value > 0.55

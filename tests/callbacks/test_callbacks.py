@@ -126,6 +126,7 @@ def test_patience_in_epochs_counts_from_the_middle_of_one():
     assert bare_fit(**job, best=Best(mode="max"), callbacks=[EarlyStop(patience=1)]).step == 3 + len(BATCHES)
 
 
+@pytest.mark.slow
 def test_a_quick_look_takes_only_its_batches_from_an_iterator():
     stream = iter(BATCHES[:1] * 10)
     bare_fit(Net(), DATA, num_epochs=3, callbacks=[Evaluate(stream, every=1, name="quick", max_batches=2)])
@@ -144,6 +145,7 @@ def test_callbacks_follow_evaluation_and_precede_early_stopping_and_saving():
     assert checkpoints(run.ckpt_dir) == ["best-00000002", "step-00000002", "step-00000003"]
 
 
+@pytest.mark.slow
 def test_a_stop_from_a_callback_is_scored_and_kept():
     run = quiet_fit(Net(), BATCHES, TEST, callbacks=[Callback(lambda run: run.stop(), every=Period(steps=3))])
     assert (run.status, run.step, run.best.step) == ("stopped", 3, 3)
@@ -208,6 +210,7 @@ def test_further_sets_have_their_own_names_periods_and_limits():
     assert run.best.metric == "quick/loss"
 
 
+@pytest.mark.slow
 def test_the_clock():
     def train_step(model, optimizer, batch, clock):
         return {

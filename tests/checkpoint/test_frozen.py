@@ -57,6 +57,7 @@ def test_later_saves_neither_copy_nor_hash_frozen_weights(monkeypatch):
     assert hashed.count(512 * 512 * 4) == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_weight_that_a_callback_changes_is_saved_anew():
     def double(run):
         run.model.layers[0].head.kernel[...] *= 2

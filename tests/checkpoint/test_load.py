@@ -98,6 +98,7 @@ def test_missing_ok_hides_nothing_that_is_there():
         load_ckpt(Net(), "weights.npz", missing_ok=True)
 
 
+@pytest.mark.slow
 def test_the_root_gives_the_newest_run_with_a_best_and_says_which(capsys):
     quiet_fit(Net(), DATA, num_epochs=1, log_name="z")
     newest = quiet_fit(Net(seed=2), DATA, num_epochs=1, log_name="a")
@@ -145,6 +146,7 @@ def test_a_mismatch_names_the_leaf_and_leaves_the_model_alone(make, message):
     assert_same(model, make())
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_found_before_the_model_is_touched():
     run = quiet_fit(Net(seed=1), DATA, num_epochs=1)
     for path in [p for p in run.best.path.rglob("*") if p.is_file() and p.stat().st_size]:

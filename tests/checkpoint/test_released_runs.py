@@ -48,6 +48,7 @@ def assert_ends_the_same(resumed, unbroken):
     assert_same((resumed.model, resumed.optimizer), (unbroken.model, unbroken.optimizer), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["actions", "killed", "unknown_length", "ema_and_constrain", "diagonal_fisher", "kronecker_fisher", "lora"]
 )

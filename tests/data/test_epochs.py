@@ -186,6 +186,7 @@ def test_grain_goes_on_to_its_next_epochs(form):
     assert_reshuffles_and_resumes(lambda _: GRAIN[form](noisy()), expected, steps=(2, 4, 6))
 
 
+@pytest.mark.slow
 def test_grain_examples_are_drawn_anew_in_each_epoch():
     rows = [np.random.RandomState([0, e + 1]).permutation(COUNT) + e * COUNT for e in range(EPOCHS)]
     expected = flat(noisy().repeat()[int(i)] for i in np.concatenate(rows))

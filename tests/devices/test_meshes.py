@@ -313,8 +313,15 @@ def test_the_default_device_is_the_only_one_used():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("mesh", [auto_mesh(data=4), jax.make_mesh((4,), ("data",))], ids=["auto", "explicit"])
-@pytest.mark.parametrize("loss_fn", [None, cross_entropy])
-@pytest.mark.parametrize("task", [None, "next_token"])
+@pytest.mark.parametrize(
+    ("loss_fn", "task"),
+    [
+        (None, None),
+        (cross_entropy, "next_token"),
+        pytest.param(None, "next_token", marks=pytest.mark.release),
+        pytest.param(cross_entropy, None, marks=pytest.mark.release),
+    ],
+)
 def test_shifting_weights_padding_augment_and_microbatches_together(mesh, loss_fn, task):
     random = np.random.default_rng(0)
     ids, mask = random.integers(6, size=(19, 5)), np.arange(5) >= random.integers(3, size=(19, 1))

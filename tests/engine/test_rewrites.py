@@ -149,6 +149,7 @@ def test_runs_that_differ_in_numbers_share_a_program_and_get_their_own_results()
         assert_same(model, plain, 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.lower_bounds
 def test_programs_that_differ_deep_inside_are_not_shared():
     x = np.ones((2, 3), np.float32)

@@ -109,6 +109,7 @@ def test_a_loader_may_keep_arrays_of_the_model(state, monkeypatch):
         assert_same(teacher, before)
 
 
+@pytest.mark.slow
 def test_a_callback_that_fails_after_changing_the_structure_leaves_a_working_model():
     def replace_head(run):
         run.model.head = linear(8, 5, use_bias=False)

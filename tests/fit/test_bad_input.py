@@ -141,6 +141,7 @@ def test_a_bad_label_late_in_a_stream():
         bare_fit(Net(), in_batches((X, LAST_IS_3)), num_epochs=1)
 
 
+@pytest.mark.slow
 def test_an_iterator_that_runs_dry_keeps_the_first_epoch():
     model, one_epoch, iterator = Net(), Net(), iter(in_batches(DATA))
     with pytest.raises(ValueError, match="ran out in epoch 2"):

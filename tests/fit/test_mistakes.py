@@ -64,6 +64,7 @@ def test_an_error_in_the_users_terms(call, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
@@ -171,6 +172,7 @@ def test_a_run_whose_optimizer_had_state_for_statistics_resumes(monkeypatch):
     assert_same(train(num_epochs=3).model, train(num_epochs=3, log_name="whole").model, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_variable_of_the_users_own_type_trains_only_if_the_filter_names_it():
     class Offset(nnx.Variable):
         pass

@@ -229,6 +229,7 @@ def test_a_best_from_beyond_the_resume_point_stays_until_it_is_beaten():
     assert_same(load_ckpt(Net()), best)
 
 
+@pytest.mark.slow
 def test_a_changed_metric_is_refused():
     train(num_epochs=1, best=None)
     with pytest.raises(ValueError, match="kept its best models by 'test/accuracy'"):
@@ -252,6 +253,7 @@ def test_another_device_kind_or_determinism_flag_gives_a_warning(monkeypatch):
         train(num_epochs=2)
 
 
+@pytest.mark.slow
 def test_a_lower_budget_ends_the_run_where_it_is():
     with pytest.raises(SystemExit):
         train(send(signal.SIGTERM, 13))

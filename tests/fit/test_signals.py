@@ -83,6 +83,7 @@ def test_a_second_ctrl_c_in_a_callback_still_saves_where_that_is_quick():
     assert run.status == "interrupted" and (run.ckpt_dir / "resume-00000002").is_dir()
 
 
+@pytest.mark.slow
 def test_a_save_that_a_second_ctrl_c_has_left_behind_commits_nothing(monkeypatch):
     write, go_on, ended = writer.write, threading.Event(), threading.Event()
 
@@ -104,6 +105,7 @@ def test_a_save_that_a_second_ctrl_c_has_left_behind_commits_nothing(monkeypatch
     assert not list(load_run("checkpoints").ckpt_dir.glob("*-0*")) and load_run("checkpoints").status == "killed"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_worker_that_is_terminated_just_after_the_fork_ends():
     endings = []

@@ -108,6 +108,7 @@ def test_unusual_models_train_as_in_a_plain_loop_and_load_back(make):
     assert_same(nnxfit.load_ckpt(make()), model)
 
 
+@pytest.mark.slow
 def test_bfloat16_parameters_stay_bfloat16_and_learn():
     model = Net(param_dtype=jnp.bfloat16)
     run = quiet_fit(model, DATA, DATA, optax.adam(0.05), num_epochs=15)

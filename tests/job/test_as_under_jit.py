@@ -96,6 +96,7 @@ def test_trains_as_in_a_plain_loop_and_resumes(make):
     assert_same(nnx.state(nnxfit.load_ckpt(make(), which="last"), lasting), nnx.state(model, lasting))
 
 
+@pytest.mark.slow
 def test_an_intermediate_may_follow_the_batchs_shape_and_is_in_no_checkpoint():
     class Keeping(Net):
         def __init__(self):

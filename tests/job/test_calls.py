@@ -363,6 +363,7 @@ def test_set_view_is_honoured_and_the_model_keeps_its_own(arrives_in_eval_mode):
     np.testing.assert_allclose(predict(Shifted(), X), model.layer(X), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attention_whose_decode_is_left_open():
     attention = nnx.MultiHeadAttention(1, 2, rngs=nnx.Rngs(0))
     np.testing.assert_allclose(

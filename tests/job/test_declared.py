@@ -62,6 +62,7 @@ def test_tags_that_look_one_hot_get_a_sigmoid_everywhere(how, no_trials):
     assert evaluate(model, (X, ONE_TAG_EACH), objective, **options) == pytest.approx(expected | {"f1": f1})
 
 
+@pytest.mark.slow
 def test_our_own_losses_carry_their_task(no_trials, capsys):
     assert evaluate(linear(), DATA, loss_fn=metrics.cross_entropy()) == pytest.approx(numpy_scores(linear()(X), Y))
     assert list(evaluate(linear(6, 1), (X, X[:, :1]), loss_fn=metrics.mse)) == ["loss"]
@@ -91,6 +92,7 @@ def test_a_task_that_contradicts_the_data_is_refused(task, labels, outputs, mess
         evaluate(linear(6, outputs), {"x": X, "y": labels}, task=task)
 
 
+@pytest.mark.slow
 def test_labels_by_name_or_position():
     expected = pytest.approx(numpy_scores(linear()(X), Y))
     with pytest.warns(UserWarning, match="The field label is ignored"):
@@ -170,6 +172,7 @@ def test_a_loss_with_several_arrays_of_labels_scores_the_test_set():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_objective", [False, True])
 def test_a_score_that_depends_on_the_batch_size_is_pointed_out(as_objective):
     def root(outputs, targets):
@@ -192,6 +195,7 @@ def text_scores(rows):
     return pytest.approx(numpy_scores(logits, np.concatenate([ids[1:] for ids in rows])), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_tokens_serve_as_their_own_labels(no_trials):
     rows = [ids[: 3 + i % 5].tolist() for i, ids in enumerate(IDS)]
     assert evaluate(Causal(), IDS, task="next_token") == text_scores(IDS)
@@ -244,6 +248,7 @@ def test_an_ignored_token_is_padding_on_the_left_unless_it_starts_every_text():
     assert evaluate(model, IDS * mask, task=task) == text_scores([ids[m] for ids, m in zip(IDS, mask, strict=True)])
 
 
+@pytest.mark.slow
 def test_an_encoders_mask_does_not_hide_a_decoders_labels():
     model = nnx.Sequential(lambda input_ids, attention_mask, decoder_input_ids: decoder_input_ids, Causal())
     data = {"input_ids": IDS[:, 1:], "attention_mask": IDS[:, 1:] > 4, "decoder_input_ids": IDS[:, :-1]}

@@ -65,13 +65,13 @@ AXES = {
 
 
 def cases():
-    """In a seeded order. The first that has each value is quick, and the first that has each pair is in CI."""
+    """In a seeded order. The first two are quick, and the first that has each pair of values is in CI."""
     every = [c for c in itertools.product(*AXES.values()) if (c[0], c[2]) != ("regression", "probabilities")]
     seen = set()
     for seed, i in enumerate(np.random.default_rng(0).permutation(len(every))):
         values = list(enumerate(every[i]))
         pairs = set(itertools.combinations(values, 2))
-        marks = () if seed < 4 else pytest.mark.slow if pairs - seen else pytest.mark.release
+        marks = () if seed < 2 else pytest.mark.slow if pairs - seen else pytest.mark.release
         if pairs - seen or seed < 80:
             yield pytest.param(*every[i], seed, marks=marks)
         seen |= pairs
@@ -184,6 +184,7 @@ def test_augment_may_make_the_labels_and_works_with_any_step():
         assert_same(run.model, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_compute_dtype_rounds_the_default_steps_products():
     def first_loss(**options):
         return bare_fit(linear(), [DATA], None, optax.sgd(0.0), num_epochs=1, **options).metrics["train/loss"]
@@ -207,14 +208,13 @@ def by_hand(logits, labels, guard=lambda count: count):
     [
         by_hand,
         lambda *pair: nnxfit.loss_fn(*pair)[0],
-        nnxfit.metrics.cross_entropy(class_weights=[1, 2, 3, 4]),
+        pytest.param(nnxfit.metrics.cross_entropy(class_weights=[1, 2, 3, 4]), marks=pytest.mark.lower_bounds),
         lambda z, y: by_hand(z, y, lambda count: jnp.maximum(count, 64)),
-        lambda z, y: by_hand(z, y, lambda count: 3 * jnp.clip(count, 1) + 2),
+        pytest.param(lambda z, y: by_hand(z, y, lambda n: 3 * jnp.clip(n, 1) + 2), marks=pytest.mark.lower_bounds),
         lambda z, y: (z**2).sum() / jnp.maximum((y > 9).sum(), 1),
     ],
     ids=["by hand", "ours", "by class", "a floor", "scaled", "nothing to count"],
 )
-@pytest.mark.lower_bounds
 def test_a_penalty_beside_a_mean_over_tokens_is_exact_in_parts(mean):
     def objective(model, batch):
         return mean(model(batch[0]), batch[1]) + 0.1 * (model.rows[...] ** 2).sum()
@@ -228,18 +228,18 @@ def test_a_penalty_beside_a_mean_over_tokens_is_exact_in_parts(mean):
     np.testing.assert_allclose(model.rows[...], start.rows[...] - grads.rows[...], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "why"),
     [
         (lambda z: cross_entropy(z @ z.T, jnp.arange(len(z))), "compares the examples"),
         (lambda z: (z**2).sum(), "is a sum"),
-        (lambda z: 5e-4 * (z**2).sum() + z.mean(), "is a sum"),
+        pytest.param(lambda z: 5e-4 * (z**2).sum() + z.mean(), "is a sum", marks=pytest.mark.lower_bounds),
         (lambda z: jnp.where(z.mean() > 0.1, z.mean(), -z.mean()), "is a function of sums"),
         (lambda z: jnp.sqrt((z**2).mean()), "is a function of sums"),
         (lambda z: ((z - z.mean(0)) ** 2).mean(), "makes each example's value depend on the others"),
     ],
 )
-@pytest.mark.lower_bounds
 def test_microbatches_say_where_they_change_the_update(loss, why):
     step = gradient_step(lambda model, inputs: loss(model(inputs)), microbatches=2)
     with pytest.warns(UserWarning, match=f"With microbatches.*{why}"):

@@ -75,6 +75,7 @@ def test_only_the_fit_after_the_schedules_end_warns():
     assert calls[2][0].filename == __file__
 
 
+@pytest.mark.slow
 def test_no_warning_where_a_run_is_resumed():
     model = linear()
     optimizer = nnx.Optimizer(model, optax.sgd(ENDED), wrt=nnx.Param)

@@ -153,6 +153,7 @@ def test_a_run_records_how_it_was_launched_and_no_secret(monkeypatch, capsys):
     assert f"{first['commit']}, with uncommitted changes" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_command_sorts_shows_and_plots(project, capsys, monkeypatch, tmp_path):
     root, runs = project
     monkeypatch.chdir(root)

@@ -57,6 +57,7 @@ def test_a_penalty_on_the_weights_equals_weight_decay_and_is_scored_with_accurac
     assert run.metrics["test/accuracy"] == numpy_scores(plain(X), Y)["accuracy"]
 
 
+@pytest.mark.slow
 def test_an_objective_that_scales_its_inputs_is_scored_with_that_scaling():
     step = gradient_step(lambda model, batch, clock: cross_entropy(model(batch[0] / 255), batch[1]))
     run = bare_fit(Net(), (255 * X, Y), (255 * X, Y), optax.sgd(0.1), num_epochs=2, train_step=step)

@@ -157,6 +157,7 @@ def test_bad_settings(settings, message):
         sweep(build, settings, DATA)
 
 
+@pytest.mark.slow
 def test_progress_names_only_what_differs(capsys):
     sweep(build, {"lr": [0.1, 0.2], "note": "shared"}, DATA, TEST, **ARGUMENTS)
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["[1/2] lr=0.1", "[2/2] lr=0.2"]
