@@ -84,6 +84,7 @@ def test_vae():
     assert elbo[-1] > max(elbo[0] + 30, -330)
 
 
+@release
 def test_gan():
     example("gan", "--steps 3000")
     assert last_run().metrics["distance"] < 0.25 and last_run().metrics["coverage"] > 0.8
@@ -95,6 +96,7 @@ def test_denoise():
     assert last_run().best.value > 23 and Path("denoised.png").exists()
 
 
+@release
 def test_finetune():
     assert "Left out of the load: head/bias, head/kernel" in example("finetune", subset=6000).output
     assert last_run().best.value > 0.75
@@ -183,6 +185,7 @@ def test_one_resnet_starts_from_the_published_weights_and_one_from_none_and_both
     assert shared == {"pretrained": 100, "scratch": 0}
 
 
+@release
 def test_minilm_beats_the_most_common_subject():
     output = example("finetune_minilm", "--subset 40 --length 16 --epochs 2").output
     accuracy, baseline = map(float, re.search(r"accuracy (\S+); always the most common subject (\S+)", output).groups())

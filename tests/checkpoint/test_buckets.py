@@ -120,7 +120,7 @@ def test_one_folder_may_be_local_and_the_other_in_a_bucket(url, remote):
         )
 
 
-@pytest.mark.parametrize("frozen_by", ["wrt", "a zero update"])
+@pytest.mark.parametrize("frozen_by", ["wrt", pytest.param("a zero update", marks=pytest.mark.release)])
 def test_frozen_weights_are_stored_once_and_a_downloaded_run_loads(url, frozen_by):
     def build():
         return nnx.Sequential(Net(outputs=512, width=512), Net(inputs=512, width=2))

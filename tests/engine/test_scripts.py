@@ -9,6 +9,7 @@ from helpers import ROOT, python
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.release
 def test_a_gpt_with_tensor_and_data_parallelism_equals_one_device():
     output = python(ROOT / "examples/sharded_gpt.py", "--texts", 83, "--layers", 1)
     assert "(batch=2, model=2); batches are split over batch" in output and "lies as P(None, 'model')" in output

@@ -65,13 +65,13 @@ AXES = {
 
 
 def cases():
-    """In a seeded order. The first two are quick, and the first that has each pair of values is in CI."""
+    """In a seeded order. The first twelve are in CI, and the rest include every pair of values."""
     every = [c for c in itertools.product(*AXES.values()) if (c[0], c[2]) != ("regression", "probabilities")]
     seen = set()
     for seed, i in enumerate(np.random.default_rng(0).permutation(len(every))):
         values = list(enumerate(every[i]))
         pairs = set(itertools.combinations(values, 2))
-        marks = () if seed < 2 else pytest.mark.slow if pairs - seen else pytest.mark.release
+        marks = () if seed < 2 else pytest.mark.slow if seed < 12 else pytest.mark.release
         if pairs - seen or seed < 80:
             yield pytest.param(*every[i], seed, marks=marks)
         seen |= pairs

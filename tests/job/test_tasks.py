@@ -81,7 +81,15 @@ def test_a_label_that_is_no_class_and_that_the_loss_counts_is_named():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pad", "classes"), [(0, 4), (4, 5), (4, 4), (255, 4), (-1, 4), (3000, 6000)])
+@pytest.mark.parametrize(
+    ("pad", "classes"),
+    [
+        (0, 4),
+        (255, 4),
+        (3000, 6000),
+        *(pytest.param(*each, marks=pytest.mark.release) for each in [(4, 5), (4, 4), (-1, 4)]),
+    ],
+)
 @pytest.mark.parametrize("as_objective", [False, True])
 def test_what_the_loss_leaves_out_is_left_out_of_every_class_metric(pad, classes, as_objective):
     def class_metrics(logits, labels):
