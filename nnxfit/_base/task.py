@@ -83,6 +83,10 @@ def ignored_by(task: Task | None) -> tuple[int, ...]:
 USUAL = {kind: Task(kind) for kind in ("classes", "next_token", "other")}
 
 
+def is_usual(task: Task | None) -> bool:
+    return task is not None and task is USUAL.get(task.kind)
+
+
 class CarriedTask(Generic[M]):
     """A model's attribute `task`. It follows the model's present head, unless the user has set another."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import types_of
-from nnxfit._base.task import PADDING, USUAL, Task, ignored_by
+from nnxfit._base.task import PADDING, Task, ignored_by, is_usual
 from nnxfit._compiler import means
 from nnxfit._job.labels import by_name, has_label, pad_tokens
 from nnxfit._job.uses import Use
@@ -48,7 +48,7 @@ class Declaration:
     @staticmethod
     def of(model: nnx.Module, task: Task | None, *, wants_accuracy: bool = False) -> "Declaration":
         carried = each if isinstance(each := getattr(model, "task", None), Task) and not task else None
-        usual = carried if carried and carried is USUAL.get(carried.kind) else None
+        usual = carried if is_usual(carried) else None
         origin = "from task=" if task else "from the model"
         return Declaration(
             task=None if usual else task or carried, usual=usual, origin=origin, wants_accuracy=wants_accuracy
@@ -113,11 +113,11 @@ def _heads(task: Task, loss_fn: LossFn | None, outputs: PyTree, use: Use) -> tup
     labels = use.first.labels
     if loss_fn is None:
         return {name: require_head(task, outputs[name], each) for name, each in by_name(labels).items()}, True
+    if task.kind in ("regression", "other"):  # a loss may take anything, such as a mean and a variance
+        return {}, False
     pairs = (
         paired(outputs, labels) if hasattr(labels, "shape") or by_name(labels).keys() <= by_name(outputs).keys() else {}
     )
-    if task.kind in ("regression", "other"):  # a loss may take anything, such as a mean and a variance
-        return {}, False
     if pairs and all(hasattr(logits, "shape") for logits, _ in pairs.values()):
         left_out = loss_fn.ours.left_out if loss_fn.ours else ()
         heads = {name: require_head(task, *pair) for name, pair in pairs.items()}

@@ -10,7 +10,7 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.graph import by_path, eval_graph, types_of
-from nnxfit._base.task import USUAL, Task
+from nnxfit._base.task import Task, is_usual
 from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
 from nnxfit._job.call import Call
@@ -211,7 +211,7 @@ class CallReader(BatchReader):
             named = keys_named(item, LABEL_NAMES)
             fields = {key: value for key, value in item.items() if named == [key] or _is_numeric(value)}
             if self._is_text and not named:  # other fields are labels only as a pretrained model's job has had them
-                shape = np.shape(item.get(TOKENS, 0)) if any(self.task is each for each in USUAL.values()) else None
+                shape = np.shape(item.get(TOKENS, 0)) if is_usual(self.task) else None
                 like = {k: v for k, v in fields.items() if "mask" not in str(k) and np.shape(v) == shape}
                 return label_key(like, None, self.call.inputs, by_exclusion=True)
         if (key := label_key(fields, declared, self.call.inputs, by_exclusion=True)) is None:

@@ -239,7 +239,7 @@ class Describer:
         if loss_fn is None:
             return described
         if not use.trains and not loss_fn.ours and use.source.steps != 1:
-            with self.tracer.layout.active(), classes.convention(Convention.of(self.said.task, steps.heads.get(""))):
+            with self.tracer.layout.active(), classes.convention(Convention.of(self.said.task, described.head)):
                 described = replace(described, obstacle=declared.obstacle(loss_fn, outputs.types, use.first.labels))
         if not use.trains and not self.said.task:
             doubt = "" if described.is_sure else described.trials.get("", Trial()).doubt
