@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tiny_llama
 from flax import nnx
 from helpers import FASHION_MNIST, ROOT, checkpoints, python, weights
 from PIL import Image
@@ -193,8 +194,35 @@ def test_minilm_beats_the_most_common_subject():
 
 
 @release
-def test_lora_lowers_perplexity_and_its_adapter_merges_in_a_new_process():
-    output = python(EXAMPLES / "lora_gpt2.py", "--texts", 80, "--length", 8)
-    numbers = re.search(r"perplexity (\S+) -> (\S+)\nadapter: (\S+) MB\nmerged logits differ by (\S+)", output)
-    before, after, megabytes, difference = map(float, numbers.groups())
-    assert after < 0.9 * before and megabytes < 2 and difference < 1e-3
+def test_smollm2_learns_dates_and_its_adapter_gives_the_same_answers_in_peft():
+    peft, torch, transformers = map(pytest.importorskip, ("peft", "torch", "transformers"))
+    script = example("tune_smollm")
+    before, after = map(int, re.findall(r"right \w+: (\d+)%", script.output))
+    assert before < 20 and after > 80
+    base = transformers.AutoModelForCausalLM.from_pretrained(script.name, dtype=torch.float32)
+    theirs, prompts = peft.PeftModel.from_pretrained(base, "adapter"), script.prompts
+    expected = [theirs.generate(torch.tensor([each]), max_new_tokens=12)[0, len(each) :].tolist() for each in prompts]
+    assert nnxfit.models.generate(script.model, prompts, max_new_tokens=12) == expected
+
+
+def test_dpo_learns_and_its_loss_is_trls():
+    peft, trl, transformers, datasets = map(pytest.importorskip, ("peft", "trl", "transformers", "datasets"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    table = np.random.default_rng(0).standard_normal((len(tokenizer), 16), np.float32)
+    tiny_llama.write(tiny_llama.arrays() | {"model.embed_tokens.weight": table}, vocab_size=len(table))
+    tokenizer.save_pretrained("llama")
+    script = example("dpo", "--model llama --pairs 32")
+    assert last_run().metrics["test/loss"] < 0.68
+
+    preferences, load = script.preferences[:4], transformers.AutoModelForCausalLM.from_pretrained
+    trainer = trl.DPOTrainer(
+        peft.PeftModel.from_pretrained(load("llama"), "dpo-adapter").merge_and_unload(),
+        load("llama"),
+        trl.DPOConfig("trl", use_cpu=True, bf16=False, report_to="none", beta=0.1),
+        train_dataset=(data := datasets.Dataset.from_list(preferences)),
+        eval_dataset=data,
+        processing_class=tokenizer,
+    )
+    batch = next(iter(nnxfit.data.Batches(list(map(script.as_pair, preferences)), pad=True)))
+    ours = nnx.jit(lambda model: script.objective(model, batch)[0].mean())(script.model)
+    assert float(ours) == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-4) and ours < 0.68

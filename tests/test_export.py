@@ -6,13 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny_gpt2
+import tiny_llama
 from flax import nnx
 from helpers import ConvNet, bare_fit, blobs, python
 from tokens import Causal
 
 import nnxfit
-from nnxfit.models._resnet import Layer, Preprocessing, ResNet
-from nnxfit.models._transformers import BERT, GPT2, Sizes
+from nnxfit.models import pretrained
+from nnxfit.models._families.bert import BERT, BertConfig
+from nnxfit.models._families.resnet import Layer, Preprocessing, ResNet
+from nnxfit.models._layers import BlockConfig
 
 
 @pytest.mark.slow
@@ -35,11 +39,12 @@ print(json.dumps([model.call(np.load("x.npy")[:n]).tolist() for n in (1, 50)]))
 
 
 def tiny(family):
-    sizes, rngs = Sizes(9, 12, 8, 16, 2, 1, "gelu", 1e-5, 0.1, 0.1, 0.1), nnx.Rngs(0)
-    if family == "gpt2":
-        return GPT2(sizes, classes=None, tied=True, pad_id=None, rngs=rngs)
+    block, rngs = BlockConfig(width=8, mlp_width=16, heads=2, activation="gelu", norm_first=False), nnx.Rngs(0)
+    if family in ("gpt2", "llama"):
+        return pretrained((tiny_gpt2 if family == "gpt2" else tiny_llama).write())
     if family == "bert":
-        return BERT(sizes, token_types=2, classes=3, head_reads="pooler", head_dropout=0.1, rngs=rngs)
+        config = BertConfig(block=block, depth=1, vocabulary=9, positions=12, head="text", classes=3, has_pooler=True)
+        return BERT(config, rngs=rngs)
     preprocessing = Preprocessing(16, 1, "bicubic", (0.5,) * 3, (0.2,) * 3)
     return ResNet(3, 4, [[[Layer(4, 3)]]], classes=3, preprocessing=preprocessing, rngs=rngs)
 
@@ -102,7 +107,7 @@ def test_onnx_without_its_extra_writes_no_other_format(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "bert", "resnet"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "resnet"])
 def test_the_pretrained_families_in_both_formats(family):
     model = tiny(family)
     if family == "resnet":

@@ -4,6 +4,10 @@ import importlib
 import math
 import numbers
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 
 def whole(name: str, value: float, minimum: int = 1) -> int:
@@ -45,6 +49,14 @@ def model(value: object, call: str) -> None:
             f"model must be an instance of nnx.Module, got {brief(value)}. The order is {call}. "
             "Several networks go in one module, such as nnx.Dict(generator=..., critic=...)."
         )
+
+
+def rngs(value: "nnx.Rngs") -> "nnx.Rngs":
+    from flax import nnx
+
+    if not isinstance(value, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {brief(value)}.")
+    return value
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -49,9 +50,27 @@ def rewrite(program: Any, rule: Rule) -> Any:
     An operation of one operand is first offered together with the one that made the operand, as "first+second",
     with the first's operands and the params of both.
     """
-    if not isinstance(program, core.Jaxpr):
-        return program.replace(jaxpr=rewrite(program.jaxpr, rule))
+    return once_each(partial(_rewritten, rule))(program)
 
+
+def once_each(change: Callable[[Any, Callable[[Any], Any]], Any]) -> Callable[[Any], Any]:
+    """Makes a function of a program from `change(jaxpr, that function)`, which changes each body only once.
+
+    A body that many calls share, as a model's blocks do, then stays shared, and is lowered and optimised once.
+    """
+    done: dict[int, tuple[Any, Any]] = {}  # it holds each original too, so that no id is used again
+
+    def changed(program: Any) -> Any:
+        if id(program) not in done:
+            is_open = isinstance(program, core.Jaxpr)
+            new = change(program, changed) if is_open else program.replace(jaxpr=changed(program.jaxpr))
+            done[id(program)] = program, new
+        return done[id(program)][1]
+
+    return changed
+
+
+def _rewritten(rule: Rule, program: Any, inside: Callable[[Any], Any]) -> Any:
     makers = {eqn.outvars[0]: eqn for eqn in program.eqns if len(eqn.outvars) == 1}
     readers = defaultdict(list)
     for eqn in program.eqns:
@@ -64,7 +83,7 @@ def rewrite(program: Any, rule: Rule) -> Any:
         if replacement := (first and _replacement([first, eqn], rule, own)) or _replacement([eqn], rule, own):
             eqn = replacement
         elif eqn.primitive.name not in _OPAQUE:
-            eqn = with_bodies(eqn, lambda body: rewrite(body, rule))
+            eqn = with_bodies(eqn, inside)
         eqns.append(eqn)
     return program.replace(eqns=eqns)
 
@@ -144,6 +163,11 @@ def sigmoids(closed: core.ClosedJaxpr) -> list[bool]:
         if keeps_one or eqn.primitive.name == "logistic":
             found.add(id(eqn.outvars[0]))
     return [id(var) in found for var in jaxpr.outvars]
+
+
+def reads_last_input(closed: core.ClosedJaxpr) -> bool:
+    jaxpr = inlined(closed).jaxpr
+    return any(atom is jaxpr.invars[-1] for eqn in jaxpr.eqns for atom in eqn.invars)
 
 
 def transformed(fn: Callable[..., PyTree], change: Callable[[Any], Any]) -> Callable[..., PyTree]:

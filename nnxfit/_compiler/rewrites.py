@@ -15,6 +15,8 @@ from nnxfit._compiler import convolutions, jaxprs
 from nnxfit._compiler.jaxprs import Params
 from nnxfit._types import Leaf
 
+_LARGE_KERNEL = 2**16
+
 
 def faster_form(
     name: str, operands: list[jax.ShapeDtypeStruct], params: Params, readers: list[Params], *, one_device: bool
@@ -32,6 +34,30 @@ def faster_form(
     if name == "pad+reduce_window_sum" and _is_plain_sum(operands[0], params) and _spreads_over_tiles(params):
         return partial(_sum_pool_gradient, params)
     return None
+
+
+def one_row_form(
+    name: str, operands: list[jax.ShapeDtypeStruct], params: Params, readers: list[Params]
+) -> Callable[..., jax.Array] | None:
+    """A rule for the products of generation, where a single row meets a large kernel."""
+    if name != "dot_general":
+        return None
+    (left, right), (batched, _) = params["dimension_numbers"]
+    rows, kernel = operands
+    inner = math.prod(kernel.shape[: len(right)])
+    is_plain = tuple(right) == tuple(range(len(right))) and tuple(left) == tuple(range(rows.ndim))[-len(left) :]
+    is_slow = kernel.size >= _LARGE_KERNEL and rows.size == inner and kernel.dtype == jnp.float32
+    return partial(_in_halves, params) if is_plain and is_slow and not batched and inner % 2 == 0 else None
+
+
+def _in_halves(params: Params, rows: jax.Array, kernel: jax.Array) -> jax.Array:
+    # XLA reads the kernel of such a product with one core, and that of a batch of two with both.
+    count = len(params["dimension_numbers"][0][0])
+    half = math.prod(kernel.shape[:count]) // 2
+    product = jnp.einsum(
+        "rgk,gkn->grn", rows.reshape(-1, 2, half), kernel.reshape(2, half, -1), precision=params["precision"]
+    )
+    return product.sum(0).reshape(rows.shape[:-count] + kernel.shape[count:])
 
 
 def _sums_over_leading_axes(params: Params) -> bool:

@@ -10,19 +10,23 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.graph import by_path, eval_graph, types_of
-from nnxfit._base.task import Task, is_usual
+from nnxfit._base.task import PADDING, Task, is_usual
 from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
 from nnxfit._job.call import Call
 from nnxfit._types import PyTree, RawItem
 from nnxfit.data._fields import (
+    ANSWER_MASKS,
     INPUT_NAMES,
     LABEL_NAMES,
     MASK,
+    POSITIONS,
+    SEGMENTS,
     TOKENS,
     WEIGHTS,
     Batch,
     count_examples,
+    is_packed,
     keys_named,
     label_key,
     lengths,
@@ -54,6 +58,7 @@ class Fields:
     stacked: frozenset[Hashable] = frozenset()  # the fields that are lists with a row for each example
     mask: Place | None = None
     tokens_are_labels: bool = False
+    answers: tuple[Place, ...] = ()  # masks of the tokens that have a label
 
     def pick(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> Batch:
         def read(place: Place | None) -> PyTree:
@@ -72,11 +77,18 @@ class Fields:
         inputs, labels = {name: read(place) for name, place in self.inputs.items()}, read(self.labels)
         if self.tokens_are_labels and isinstance(labels, np.ndarray):
             labels = labels.view()  # so that `Padding` pads them as the inputs that they are
+        for mask in map(read, self.answers):
+            if np.shape(mask) != np.shape(labels):
+                raise ValueError(
+                    f"{source_of(self.answers[0])} must have the labels' shape, {np.shape(labels)}, got {mask.shape}."
+                )
+            labels = (mask != 0) * (labels.astype(np.int32) - PADDING) + PADDING  # for NumPy's arrays and JAX's
         return Batch(inputs, labels, read(self.weights), read(self.mask))
 
     def unused(self, item: RawItem, place: Place = ()) -> Iterator[Place]:
         """The numeric fields that play no part."""
         used = [each for each in (*self.inputs.values(), self.labels, self.weights, self.mask) if each is not None]
+        used += self.answers
         if any(each[: len(place)] == place and each != place for each in used):
             for key, value in fields_of(item).items():
                 yield from self.unused(value, (*place, key))
@@ -227,7 +239,8 @@ class CallReader(BatchReader):
             return
         key, mask = self._label_key(item), [MASK] * (self._is_text and MASK in item and MASK not in self.call.inputs)
         serve = key is None or (self._is_text and key == TOKENS)
-        for inputs in self._by_name(item, (), [] if serve else [key], [*weights, *mask], stacked):
+        answers = [name for name in keys_named(item, ANSWER_MASKS) if TOKENS in item and name not in self.call.inputs]
+        for inputs in self._by_name(item, (), [] if serve else [key], [*weights, *mask, *answers], stacked):
             yield Fields(
                 inputs=inputs,
                 labels=inputs.get(TOKENS, inputs.get(next(iter(self.call.inputs), ""))) if serve else (key,),
@@ -235,6 +248,7 @@ class CallReader(BatchReader):
                 stacked=stacked,
                 mask=tuple(mask) or None,
                 tokens_are_labels=serve,
+                answers=tuple((name,) for name in answers),
             )
 
     def _by_name(
@@ -298,6 +312,14 @@ class CallReader(BatchReader):
 
     def _report_unused(self, fields: Fields, item: RawItem) -> None:
         unused = list(fields.unused(item))
+        if is_packed(item):
+            if (SEGMENTS,) in unused:
+                raise TypeError(
+                    f"The rows are packed, and {self.call.model_name}.__call__ has no argument {SEGMENTS!r}, so its "
+                    "examples would see each other. Take that argument and hand it to nnxfit.models.attention, or use "
+                    "Batches(..., pad=True)."
+                )
+            unused = [place for place in unused if place not in ((POSITIONS,), (MASK,))]  # the segments say as much
         if not self.needs_labels:
             unused = [place for place in unused if str(place[0]).lower() not in LABEL_NAMES | _WEIGHT_NAMES]
             may_be_an_input = len(fields.inputs) == 1 and set(self.call.inputs[1:2]) & set(self.call.none_by_default)

@@ -29,6 +29,7 @@ from nnxfit._steps.readings import explaining_tracers
 from nnxfit._types import Data, PyTree
 from nnxfit.data._fields import lengths, spec_of
 from nnxfit.data._open import open_source
+from nnxfit.data._packing import Packing
 from nnxfit.data._reader import BatchReader, on_host
 from nnxfit.data._source import Source
 
@@ -139,7 +140,11 @@ class Planner:
             origin=origin,
             usual_metrics=("loss", "accuracy") if by_loss else ("accuracy", "loss"),
             facts=_facts(list(described.values()), found[main].head, task, origin)
-            | ({"padding": main.padding.describe()} if main.padding else {}),
+            | (
+                {"packing" if isinstance(main.padding, Packing) else "padding": main.padding.describe()}
+                if main.padding
+                else {}
+            ),
         )
 
     @cached_property

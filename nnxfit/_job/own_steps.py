@@ -27,7 +27,7 @@ from nnxfit._steps.complete import Step, for_scoring
 from nnxfit._steps.objective import Objective, noting_calls, parameters_of, refuse_a_loss
 from nnxfit._steps.readings import Mean, as_mean, logits_in, loss_and_metrics, scalar_loss, tracing_a_step
 from nnxfit._types import PyTree
-from nnxfit.data._fields import TOKENS, count_examples, label_key, spec_of
+from nnxfit.data._fields import SEGMENTS, TOKENS, count_examples, is_packed, label_key, spec_of
 from nnxfit.data._source import Source
 
 EvalStep = Callable[..., PyTree]
@@ -76,6 +76,8 @@ def describe(
                 raise missing_labels(task.labels, use.first)
             if function is None:
                 continue
+            if is_packed(use.first):
+                _warn_of_unused_segments(tracer, function, use)
             objective = function if isinstance(function, Objective) else None
             key = id(objective.function if objective else function)  # since a callable may not be hashable
             if not (
@@ -142,6 +144,21 @@ def _warn_of_unshifted(use: Use, task: Task | None) -> None:
         )
     elif task.kind == "next_token" and task.shift:
         warn_of_own_step(use, "nnxfit does not shift them for an eval_step")
+
+
+def _warn_of_unused_segments(tracer: Tracer, function: EvalStep, use: Use) -> None:
+    if not jaxprs.are_known() or jax.config.jax_disable_jit:
+        return
+    step, types = function if isinstance(function, Objective) else Objective(function), spec_of(use.first).types()
+    with tracer.layout.active(), tracing_a_step():
+        program, _ = tracer.graph(training=False).trace(
+            lambda model, fields: step(model, fields[0] | {SEGMENTS: fields[1]}, some_clock()), (types, types[SEGMENTS])
+        )
+    if not jaxprs.reads_last_input(program):
+        use.source.reader.warn_once(
+            f"The rows of {use.source.name} are packed, and your step does not use their {SEGMENTS!r}, so examples see "
+            f"each other. Call the model with {SEGMENTS}=batch[{SEGMENTS!r}], or use Batches(..., pad=True)."
+        )
 
 
 def _warn_if_all_padding(use: Use, key: Hashable | None) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import jax
 from flax import nnx
 
+from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.period import Period, parts
-from nnxfit._base.text import counted
+from nnxfit._base.text import counted, some
 from nnxfit._compat.optax_parts import anatomy
 from nnxfit._engine.layout import Layout
 from nnxfit._job import defaults
@@ -20,6 +21,7 @@ from nnxfit._steps.complete import named_optimizers, set_train_mode
 from nnxfit._steps.gradient import GradientStep, TrainStep
 from nnxfit._steps.natural import NaturalStep
 from nnxfit._types import Data, Node, Optimizers
+from nnxfit._weights.origin import pretrained_parts
 from nnxfit.data._source import Source
 from nnxfit.optim import _rules
 from nnxfit.optim._schedule import default_optimizer
@@ -88,6 +90,7 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
         # A step of the user's own may apply the optimizer to a part of the model.
         if (problem := _rules.misfit(optimizer, model)) is None:
             wrt = optimizer.wrt
+            _warn_of_bfloat16(model, wrt)
         elif is_ours:
             raise ValueError(problem)
 
@@ -144,6 +147,18 @@ def _warn_of_adapters(model: nnx.Module) -> None:
         warnings.warn(
             "The model has LoRA adapters, and fit trains all of its other parameters too. To train only the adapters, "
             "pass nnx.Optimizer(model, tx, wrt=nnx.LoRAParam). To train everything, pass one with wrt=nnx.Param.",
+            stacklevel=5,
+        )
+
+
+def _warn_of_bfloat16(model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
+    starts = [start for start, _ in pretrained_parts(model)]
+    trained = by_path(nnx.state(model, wrt)) if starts else {}
+    narrow = [path for path, array in trained.items() if getattr(array, "dtype", None) == jax.numpy.bfloat16]
+    if names := [name_of(path) for path in narrow if any(path[: len(start)] == start for start in starts)]:
+        warnings.warn(
+            f"The run trains {some(names)} in bfloat16, which rounds small updates away. Train only adapters, or load "
+            "the model in float32 and pass compute_dtype=jnp.bfloat16 to fit.",
             stacklevel=5,
         )
 

@@ -14,7 +14,7 @@ from nnxfit._base.graph import by_path, name_of, replaced
 from nnxfit._base.task import PADDING
 from nnxfit._base.text import some
 from nnxfit._compiler.means import Guard
-from nnxfit._steps import classes
+from nnxfit._steps import classes, token_loss
 from nnxfit._steps.classes import Form, Head
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.losses import Loss, LossFn, Result
@@ -30,7 +30,7 @@ from nnxfit._steps.readings import (
     with_loss,
 )
 from nnxfit._types import PyTree
-from nnxfit.data._fields import MASK, TOKENS, Batch, count_examples, lengths
+from nnxfit.data._fields import MASK, SEGMENTS, TOKENS, Batch, count_examples, lengths
 
 _DECODER = "decoder_"
 
@@ -66,14 +66,26 @@ class Supervised:
     has_accuracy: bool = True
 
     def objective(self, model: nnx.Module, batch: Batch, clock: Clock) -> Result:
+        if deferred := self._deferred(model, batch):
+            return token_loss.loss(*self.aligned(deferred, batch, self.masks), self.heads[""].classes), {}
         return self.loss(self.call(model, batch.inputs, clock.key, training=True), batch, clock.epoch)
 
     def score(self, model: nnx.Module, batch: Batch, clock: Clock) -> dict[str, PyTree]:
+        if deferred := self._deferred(model, batch):
+            mean, accuracy = token_loss.scores(*self.aligned(deferred, batch, self.masks), self.heads[""].classes)
+            return ({"accuracy": accuracy} if self.has_accuracy else {}) | with_loss(mean, {})
         outputs = self.call(model, batch.inputs, clock.key, training=False)
         (loss, metrics), exact = self.loss(outputs, batch, clock.epoch), None
         if self.loss_fn and not is_a_mean(loss):
             exact = over_batches(*self.loss_of_outputs(outputs, clock.epoch), batch, count_examples(batch))
         return self._accuracies(*self.aligned(outputs, batch, self.masks)) | with_loss(loss, metrics, exact)
+
+    def _deferred(self, model: nnx.Module, batch: Batch) -> token_loss.DeferredLogits | None:
+        """Our language models can leave their logits to the default loss, which takes a part at a time."""
+        shape, head = getattr(batch.inputs.get(TOKENS), "shape", ()), self.heads.get("")
+        if self.loss_fn is None and head and head.form == "index" and len(shape) == 2 and batch.labels.shape == shape:
+            return token_loss.deferred_logits(model, batch.inputs)
+        return None
 
     def loss_of_outputs(self, outputs: PyTree, epoch: jax.Array) -> tuple[Callable[..., jax.Array], list[PyTree]]:
         """The loss as a function of a list of arrays and the batch, and the outputs as such a list."""
@@ -109,9 +121,12 @@ class Supervised:
         if not (masks or self.shifts):
             return outputs, labels, weights
         shape, left_out, labels = labels.shape, self.heads[""].left_out, labels.astype(jnp.int32)
+        # A loss that leaves out a token of its own may not know -100.
+        fill = left_out[0] if left_out and self.loss_fn and not self.padding else PADDING
+        if masks and self.shifts and getattr(batch.inputs.get(SEGMENTS), "shape", None) == shape:
+            segments = batch.inputs[SEGMENTS]
+            labels = jnp.where(segments == jnp.roll(segments, 1, -1), labels, fill)
         if masks and (real := real_positions(batch, self.pad_tokens)) is not None:
-            # A loss that leaves out a token of its own may not know -100.
-            fill = left_out[0] if left_out and self.loss_fn and not self.padding else PADDING
             labels = jnp.where(real & jnp.roll(real, 1, -1) if self.shifts else real, labels, fill)
         if not self.shifts:
             return outputs, labels, weights

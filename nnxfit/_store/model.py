@@ -49,7 +49,7 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
     picked = partial.pick(state, only)
     arrays = {state.paths[i]: _as_array(state.arrays[i]) for i in picked}
     about = {"kind": "model", "step": 0, **partial.about(state, picked)}
-    partial.warn_of_new_head(model, state, picked)
+    partial.warn_of_unsaved(model, state, picked)
     cluster.on_leader(lambda: _make_way(folder))
     if tensor_files.is_named(folder):
         whole = dict(zip(arrays, devices.to_host(list(arrays.values())), strict=True))
@@ -157,6 +157,8 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
     unsaved = partial.left_out(about)
     if only is ... or any(state.paths[i] in types for i in picked):
         picked = [i for i in picked if state.paths[i] in types or state.paths[i] not in unsaved]
+    picked = [i for i in picked if state.paths[i] in types or not partial.is_optional(state.paths[i])]
+    types = {path: kind for path, kind in types.items() if not partial.is_optional(path) or path in state.paths}
     if ported or not about:  # people often save their states without the random streams
         streams = set(state.select(nnx.RngState))
         picked = [i for i in picked if i not in streams or state.paths[i] in types]
@@ -196,11 +198,12 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
         elif (sharding := _sharding_of(state.arrays[i])) or i not in stay_wide:
             narrow = tensor_files.cast(np.asarray(array), type_of(array)[1], name_of(state.paths[i]))
             changes[i] = tensor_files.placed(narrow, sharding)
-    partial.warn_of_changes(state, changes, unsaved, text.short_path(folder))
+    partial.warn_of_changes(state, changes, about, text.short_path(folder))
     state.write(model, graph.replaced(state.arrays, changes))
     if ported and (transposed := wanted.keys() & ported.transposed):
         _say(f"Transposed {text.counted(len(transposed), 'kernel')} from PyTorch's layout")
-    return [name_of(p) for p in dict.fromkeys([*state.paths, *types]) if p not in wanted and p not in unsaved]
+    others = (path for path in dict.fromkeys([*state.paths, *types]) if path not in wanted and path not in unsaved)
+    return [name_of(path) for path in others if not partial.is_optional(path)]
 
 
 def type_of(array: Leaf) -> tuple[Shape, np.dtype]:

@@ -10,6 +10,7 @@ from nnxfit._base import text
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import Graph, KeyPath, name_of
 from nnxfit._types import Json, Leaf
+from nnxfit._weights import origin
 
 _ALPHA = "lora_alpha"  # as add_lora names it
 
@@ -32,21 +33,29 @@ def about(state: Graph, picked: list[int]) -> dict[str, Json]:
     is_adapter = set(picked) & set(state.select(nnx.LoRAParam))
     base = set(state.select(nnx.Any(nnx.Param, nnx.BatchStat)) if is_adapter else ())
     left_out = [[state.paths[i], _first_number(state.arrays[i]) if i in base else None] for i in rest]
-    return {"left_out": left_out} if rest else {}
+    sums = {name_of(state.paths[i]): found for i in rest if i in base and (found := _fingerprint(state.arrays[i]))}
+    return ({"left_out": left_out} if rest else {}) | ({"fingerprints": sums} if sums else {})
 
 
-def warn_of_new_head(model: nnx.Module, state: Graph, picked: list[int]) -> None:
-    """An adapter is loaded onto a new base, and a head that `pretrained` made at random is not part of that."""
+def warn_of_unsaved(model: nnx.Module, state: Graph, picked: list[int]) -> None:
+    """An adapter is loaded onto a new base, which has only what a pretrained model's files hold."""
     if set(picked).isdisjoint(state.select(nnx.LoRAParam)):
         return
     saved = {state.paths[i] for i in picked}
-    for path, module in nnx.iter_modules(model):
-        if getattr(module, "is_new_head", False) and (*map(str, path), "kernel") not in saved:
+    for start, part in origin.pretrained_parts(model):
+        if lost := [path for each in origin.changed(part) if (path := start + each) not in saved]:
+            what = "new head" if lost[0][len(start)] == "head" else "changed weights"
             warnings.warn(
-                "The adapter is saved without the model's new head, which no pretrained file holds. To save both, "
-                "pass only=nnx.Any(nnx.LoRAParam, nnx.PathContains('head')).",
+                f"The adapter is saved without the model's {what} ({text.some(map(name_of, lost))}), which no "
+                f"pretrained file holds. Pass only=nnx.Any(nnx.LoRAParam, nnx.PathContains({lost[0][-2]!r})), or call "
+                "save_pretrained, which saves all that has changed.",
                 stacklevel=3,
             )
+
+
+def is_optional(path: KeyPath) -> bool:
+    """An adapter's dropout is no part of its weights, so a model may have it or not."""
+    return "lora_dropout" in path
 
 
 def left_out(about: dict[str, Json]) -> LeftOut:
@@ -56,14 +65,20 @@ def left_out(about: dict[str, Json]) -> LeftOut:
         raise DamagedError("The checkpoint is damaged: its list of what it leaves out cannot be read.") from None
 
 
-def warn_of_changes(state: Graph, loaded: dict[int, Leaf], left_out: LeftOut, name: str) -> None:
+def warn_of_changes(state: Graph, loaded: dict[int, Leaf], about: dict[str, Json], name: str) -> None:
     """Warns of a model whose alpha or base is not the one that the adapter was trained with."""
-    alphas, others = set(), []
+    alphas, others, firsts = set(), [], left_out(about)
+    sums = about["fingerprints"] if isinstance(about.get("fingerprints"), dict) else {}
     for i, (path, array) in enumerate(zip(state.paths, state.arrays, strict=True)):
         if i in loaded and path[-1:] == (_ALPHA,):
             alphas.add((_first_number(loaded[i]), _first_number(array)))
-        ours = None if (saved := left_out.get(path)) is None else _first_number(array)
-        if ours is not None and ours != float(np.asarray(saved).astype(array.dtype)):  # the base may be in bfloat16
+        ours = None if (saved := firsts.get(path)) is None else _first_number(array)
+        whole = sums.get(name_of(path)) if i not in loaded else None
+        # The base may now be in another dtype, and then only its first number can be compared.
+        if isinstance(whole, str) and whole.startswith(f"{getattr(array, 'dtype', None)} "):
+            if whole != _fingerprint(array):
+                others.append(name_of(path))
+        elif ours is not None and ours != float(np.asarray(saved).astype(array.dtype)):
             others.append(name_of(path))
     if unlike := [pair for pair in alphas if None not in pair and pair[0] != pair[1]]:
         saved, ours = min(unlike)
@@ -76,6 +91,11 @@ def warn_of_changes(state: Graph, loaded: dict[int, Leaf], left_out: LeftOut, na
             "them with it: only=nnx.Any(nnx.LoRAParam, nnx.PathContains('head')).",
             stacklevel=4,
         )
+
+
+def _fingerprint(array: Leaf) -> str | None:
+    has_floats = isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.numpy.floating)
+    return f"{array.dtype} {origin.fingerprint(array)}" if has_floats else None
 
 
 def _first_number(array: Leaf) -> float | None:

@@ -11,20 +11,12 @@ from flax import nnx
 
 from nnxfit._base import checks, text
 from nnxfit._base.graph import Graph, KeyPath, Loaded, Types, Wanted
-from nnxfit._types import Shape
+from nnxfit._weights.layouts import OLD_NAMES, PYTORCH_NAMES, conversion
 from nnxfit._weights.tensor_files import SavedFile, cast, dotted, placed
 
 Convert = Callable[[np.ndarray], np.ndarray]
 Target = str | tuple[str, Convert]
 Rename = Mapping[str, Target | list[Target] | None] | Callable[[str], Target | list[Target] | None]
-
-_FLAX_NAMES = {
-    "weight": ("kernel", "scale", "embedding"),
-    "gamma": ("scale",),
-    "beta": ("bias",),
-    "running_mean": ("mean",),
-    "running_var": ("var",),
-}
 
 
 class SavedArrays(Protocol):
@@ -88,7 +80,8 @@ class Ported:
                 continue
             shape, stored = self._ours[path].shape, self._source.types[origin.stored][0]
             layer, saved_as = self._layers.get(path[:-1]), origin.name.rpartition(".")[2]
-            layout = _from_pytorch(layer, path[-1], shape, stored)
+            change = conversion(layer, path[-1], shape)
+            layout = change.to_ours if change and change.saved_shape == stored else None
             fits_as_it_is = stored == shape or (len(stored) == 2 and stored[0] == stored[1])
             if layout is None:
                 is_renamed_matrix = saved_as != path[-1] and path[-1] != "embedding" and len(shape) == 2
@@ -158,7 +151,9 @@ def _origins(stored: dict[str, KeyPath], rename: Rename | None, paths: list[KeyP
                     f"{checks.brief(target)}."
                 )
             layer, dot, leaf = new.rpartition(".")
-            spellings = [new, *(layer + dot + other for other in _FLAX_NAMES.get(leaf, ()))]
+            modern = OLD_NAMES.get(leaf, leaf)
+            others = [modern, *(ours for ours, theirs in PYTORCH_NAMES.items() if theirs == modern)]
+            spellings = [new, *(layer + dot + other for other in others)]
             spellings += [each.replace("/", ".") for each in spellings]
             path = next((known[each] for each in spellings if each in known), None)
             if path is None and leaf == "num_batches_tracked":  # Flax's BatchNorm has no such count
@@ -198,19 +193,3 @@ def _by_prefix(rename: Rename, names: list[str]) -> Callable[[str], Target | lis
 
 def _matrix_shape(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
     return int(np.prod(layer.in_features)), int(np.prod(layer.out_features))
-
-
-def _from_pytorch(layer: nnx.Module | None, name: str, shape: Shape, stored: Shape) -> Convert | None:
-    """The change from PyTorch's layout to this layer's, if an array of the stored shape can be in that layout."""
-    if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-        inputs, outputs = _matrix_shape(layer)
-        fits = stored == {"kernel": (outputs, inputs), "bias": (outputs,)}.get(name)
-        return (lambda array: array.T.reshape(shape)) if fits and math.prod(stored) == math.prod(shape) else None
-    if not isinstance(layer, nnx.Conv | nnx.ConvTranspose) or name != "kernel" or len(stored) != len(shape):
-        return None
-    window = tuple(range(2, len(shape)))
-    is_flipped = isinstance(layer, nnx.ConvTranspose) and not layer.transpose_kernel
-    order = (*window, 0, 1) if is_flipped else (*window, 1, 0)
-    if tuple(stored[axis] for axis in order) != shape:
-        return None
-    return lambda array: (np.flip(array, window) if is_flipped else array).transpose(order)

@@ -75,6 +75,14 @@ def _open(path: Path) -> Node:
             ) from None
 
 
+def code_of(dtype: np.dtype, name: str) -> str:
+    """The format's name for a dtype."""
+    for code, known in _DTYPES.items():
+        if known == dtype.name:
+            return code
+    raise ValueError(f"{name} is {dtype}, which a safetensors file cannot hold.")
+
+
 def is_named(path: Path) -> bool:
     return path.name.lower().endswith((SUFFIX, INDEX_SUFFIX))
 
@@ -91,7 +99,7 @@ def write(path: Path, arrays: dict[KeyPath, np.ndarray], about: dict[str, Json])
     named = {dotted(keys): np.asarray(x, order="C") for keys, x in arrays.items()}
     if odd := [f"{name} is {x.dtype}" for name, x in named.items() if x.dtype.name not in _DTYPES.values()]:
         raise ValueError(f"Cannot write {path.name}: {text.some(odd)}. Save to a folder, which takes every dtype.")
-    checksums = {name: _checksum(array) for name, array in named.items()}
+    checksums = {name: checksum(array) for name, array in named.items()}
     metadata = {"nnxfit": files.format_json({"format": VERSION, **about, "crc32": checksums}, path.name)}
     library = checks.import_extra("safetensors.numpy", extra="pretrained")
     if files.in_bucket(path):
@@ -110,7 +118,7 @@ def write(path: Path, arrays: dict[KeyPath, np.ndarray], about: dict[str, Json])
         draft.unlink(missing_ok=True)
 
 
-def _checksum(array: np.ndarray) -> int:
+def checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.ravel().view(np.uint8).data)
 
 
@@ -138,7 +146,7 @@ class SavedFile:
 
     def array(self, path: KeyPath) -> np.ndarray:
         array = self._file.read(name := self._names[path])
-        if name in self._checksums and self._checksums[name] != _checksum(array):
+        if name in self._checksums and self._checksums[name] != checksum(array):
             raise DamagedError(f"{self._path} is damaged: {name!r} has changed since nnxfit saved it.")
         return array
 

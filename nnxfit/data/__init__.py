@@ -6,6 +6,7 @@ from nnxfit.data._datasets import load, read_idx
 from nnxfit.data._images import image_folder
 from nnxfit.data._shares import own_share, same_everywhere
 from nnxfit.data._split import split
+from nnxfit.data._tokenize import tokenize
 
 __all__ = [
     "Batches",
@@ -18,4 +19,5 @@ __all__ = [
     "same_everywhere",
     "shift",
     "split",
+    "tokenize",
 ]

@@ -16,6 +16,7 @@ from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, PyTree, RawItem
 from nnxfit.data import _padding
 from nnxfit.data._fields import Batch, common_length, map_columns, stack
+from nnxfit.data._packing import Packing
 from nnxfit.data._padding import Pad, Padding
 from nnxfit.data._reader import BatchReader, NotConverted, is_column, to_numpy
 
@@ -36,6 +37,9 @@ class Batches:
         pad: whether to pad examples of different lengths, at their ends, to one of at most 7 lengths. Labels are padded
             with -100 and other fields with 0. A dict chooses other values, as in `{"input_ids": 1}`. The data is read
             once to find the lengths.
+        pack: fills rows of this many tokens with whole examples, which are dicts with `input_ids`. `batch_size` then
+            counts rows. A batch also has `segments`, which numbers a row's examples from 1, `position_ids`,
+            `attention_mask` and labels. The model must take `segments`.
 
     >>> from nnxfit.data import Batches
     >>> batches = Batches((np.arange(5), np.arange(5) % 2), batch_size=2, shuffle=False)
@@ -43,6 +47,8 @@ class Batches:
     (3, [[0, 1], [2, 3], [4]])
     >>> next(iter(Batches({"labels": [[7], [8, 9]]}, shuffle=False, pad=True)))["labels"].tolist()
     [[7, -100], [8, 9]]
+    >>> next(iter(Batches({"input_ids": [[7], [8, 9]]}, 1, pack=4)))["segments"].tolist()
+    [[1, 1, 2, 0]]
     """
 
     def __init__(
@@ -54,8 +60,11 @@ class Batches:
         seed: int | None = None,
         drop_remainder: bool = False,
         pad: bool | Mapping[Hashable, float] = False,
+        pack: int | None = None,
     ) -> None:
-        self._batcher = Batcher(data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder, pad=pad)
+        self._batcher = Batcher(
+            data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder, pad=pad, pack=pack
+        )
 
     @property
     def batch_size(self) -> int:
@@ -99,7 +108,15 @@ class Batcher:
     """`Batches` as the rest of this package sees it."""
 
     def __init__(
-        self, data: Data, batch_size: int, *, shuffle: bool, seed: int | None, drop_remainder: bool, pad: Pad
+        self,
+        data: Data,
+        batch_size: int,
+        *,
+        shuffle: bool,
+        seed: int | None,
+        drop_remainder: bool,
+        pad: Pad,
+        pack: int | None,
     ) -> None:
         _padding.check(pad)
         self.batch_size = checks.whole("batch_size", batch_size)
@@ -110,15 +127,16 @@ class Batcher:
         self.examples: Data = None
         self.arrays: PyTree = None
         self.padding: Padding | None = None
+        self.packing: Packing | None = None
         self.filtered = grain_epochs.is_filtered(data)
         refuse_splits(data)
-        if pad is not False and is_fields(data):
+        if (pad is not False or pack is not None) and is_fields(data):
             data = Rows(dict(data) if instance_of(data, "pandas", "DataFrame") else data)
         if is_whole_set(data) or may_be_whole_set(data):
             self.arrays = BatchReader().whole_set(data)
-            self.size = common_length(self.arrays)
+            self._count = common_length(self.arrays)
         elif is_indexable(data) and not isinstance(data, str | bytes):
-            self.examples, self.size = data, len(data)
+            self.examples, self._count = data, len(data)
         else:
             raise TypeError(
                 f"Batches needs arrays, or examples with len and indexing, got {checks.brief(data)}. "
@@ -126,12 +144,24 @@ class Batcher:
             )
         if self.size == 0:
             raise ValueError("The data set is empty: it has no examples.")
+        if pack is not None:
+            if self.filtered:
+                raise ValueError("A filtered grain data set cannot be packed. Make a list of its examples first.")
+            self.packing = Packing.of(self._read_all(), checks.whole("pack", pack, 2), pad)
         if drop_remainder and self.size < self.batch_size:
             raise ValueError(
-                f"drop_remainder=True leaves no batch of {batch_size} among {self.size} examples. Lower batch_size."
+                f"drop_remainder=True leaves no batch of {batch_size} among {self.size} "
+                f"{'rows' if self.packing else 'examples'}. Lower batch_size."
             )
-        if pad is not False:
+        if pad is not False and pack is None:
             self.padding = Padding.of(self._read_all(), pad, self.batch_size)
+
+    @property
+    def size(self) -> int:
+        """The number of examples, or of packed rows. Empty rows fill their last batch."""
+        if self.packing is None:
+            return self._count
+        return self.packing.rows + (0 if self.drop_remainder else -self.packing.rows % self.batch_size)
 
     def __len__(self) -> int:
         full, rest = divmod(self._kept if self.filtered else self.size, self.batch_size)
@@ -142,9 +172,9 @@ class Batcher:
         order, size = self.order(epoch), self.batch_size
         if self.filtered:  # only reading tells where a batch starts
             return itertools.islice(self._grouped(self._read(order, epoch)), start, None)
-        if grain_epochs.is_map(self.examples):  # its threads read on past the end of a batch
+        if grain_epochs.is_map(self.examples) and not self.packing:  # its threads read on past the end of a batch
             return self._grouped(self._read(order[start * size :], epoch))
-        return (self.take(order[i * size : (i + 1) * size]) for i in range(start, len(self)))
+        return (self.take(order[i * size : (i + 1) * size], epoch) for i in range(start, len(self)))
 
     @cached_property
     def _kept(self) -> int:
@@ -159,6 +189,10 @@ class Batcher:
     def take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
         if self.examples is None:
             return jax.tree.map(lambda array: np.asarray(array[indices]), self.arrays)
+        if self.packing:
+            rows = self.packing.examples_in(indices, (self.seed or 0) if self.shuffle else None, epoch)
+            members = np.concatenate(rows)
+            return self._reader.batch(self.packing.stack(rows, self._read(members, 1) if len(members) else ()))
         return self._stack(map(self._convert, self._read(indices, epoch)))
 
     def _convert(self, example: RawItem) -> PyTree:
@@ -198,6 +232,10 @@ class Batcher:
             adapted.arrays = reader.batch(self.arrays)
         if self.padding is not None:  # `predict` joins the batches' outputs, so they need one shape
             adapted.padding = self.padding.for_reader(reader, self.batch_size, one_shape=whole)
+        if self.packing is not None:
+            if whole:
+                raise ValueError("predict gives outputs in the order of the examples. Use pad=True, and not pack=.")
+            adapted.packing = self.packing.for_reader(reader)
         return adapted
 
 

@@ -16,7 +16,9 @@ INPUT_NAMES = frozenset(
 )
 LABEL_NAMES = frozenset({"label", "labels", "y", "target", "targets", "class"})
 WEIGHTS, TOKENS, MASK = "sample_weight", "input_ids", "attention_mask"
-_NEVER_LABELS = frozenset({WEIGHTS, MASK, "token_type_ids", "position_ids"})
+SEGMENTS, POSITIONS = "segments", "position_ids"  # which packing adds
+ANSWER_MASKS = frozenset({"completion_mask", "assistant_masks"})  # TRL's marks of the tokens that have a label
+_NEVER_LABELS = frozenset({WEIGHTS, MASK, "token_type_ids", POSITIONS})
 
 
 class Batch(NamedTuple):
@@ -111,6 +113,11 @@ def label_key(
         given = [key for key in fields if key in inputs or str(key).lower() in INPUT_NAMES]
         keys = [key for key in fields if given and key not in given and str(key).lower() not in _NEVER_LABELS]
     return keys[0] if len(keys) == 1 else None
+
+
+def is_packed(batch: object) -> bool:
+    """Whether it has the fields that `Batches(pack=)` adds."""
+    return isinstance(batch, Mapping) and batch.keys() >= {SEGMENTS, POSITIONS, MASK}
 
 
 def keys_named(batch: Mapping[Hashable, object], names: frozenset[str]) -> list[Hashable]:

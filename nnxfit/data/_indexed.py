@@ -40,11 +40,12 @@ class IndexedExamples(Source):
         self._compares &= batches.filtered
         if batches.padding and cluster.several() and (self.shares > 1 or _shares.differ([batches.padding.lengths])):
             batches.padding = batches.padding.shared()
-        self.padding = batches.padding
+        self.padding = batches.padding or batches.packing
         batches.batch_size = self._local_size(batches.batch_size)
         vars(self).pop("first", None)  # a sample was batched for all processes
         self.steps = None if batches.filtered else max(cluster.gather(len(batches)))
         self._examples = sum(cluster.gather(batches.size)) if self.shares > 1 else batches.size
+        self._tokens = max(cluster.gather(int(batches.packing.lengths.sum()))) if batches.packing else 0
 
     @cached_property
     def first(self) -> PyTree:
@@ -66,10 +67,12 @@ class IndexedExamples(Source):
     def describe(self) -> dict[str, Json]:
         order = self._data.seed if self._data.shuffle else "none"
         sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
-        return super().describe() | sizes
+        packing = self._data.packing
+        packed = {"packed length": packing.length, "packed tokens": self._tokens} if packing else {}
+        return super().describe() | sizes | packed
 
     def indices(self, cursor: Cursor) -> np.ndarray | None:
-        if self.shares > 1 or self._data.filtered:
+        if self.shares > 1 or self._data.filtered or self._data.packing:
             return None
         return self._data.order(cursor.epoch)[cursor.batches * self._batch_size :][: self._batch_size]
 

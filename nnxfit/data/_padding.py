@@ -127,7 +127,7 @@ class Padding:
         field, value = self.fields[path], self._value(path)
         shape, dtype = tuple(bucket[field.axes]), field.dtype
         if self.varies[field.axes].any() or any(row.shape != shape for row in rows):
-            dtype = _holding(dtype, value)
+            dtype = holding(dtype, value)
         batch = np.full((len(rows), *shape), np.asarray(value).astype(dtype))
         for i, row in enumerate(rows):
             batch[i : i + 1][:, *(slice(size) for size in row.shape)] = row
@@ -253,7 +253,7 @@ def _field(example: Mapping[KeyPath, np.ndarray], path: KeyPath, field: _Field) 
     return leaf if leaf.size else np.zeros((0,) * rank, field.dtype)
 
 
-def _holding(dtype: np.dtype, value: float) -> np.dtype:
+def holding(dtype: np.dtype, value: float) -> np.dtype:
     """The field's own type if the pad value fits in it."""
     if dtype.kind not in "biu":
         return dtype

@@ -20,6 +20,7 @@ from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
 from nnxfit.data._blocks import Block, Destination, Item
 from nnxfit.data._fields import BatchSpec, count_is_a_guess, spec_of
+from nnxfit.data._packing import Packing
 from nnxfit.data._padding import Padding
 from nnxfit.data._reader import BatchReader, labels_on_host, wraps_around
 
@@ -49,7 +50,7 @@ class Source:
 
     steps: int | None = None  # batches in an epoch, where known
     arrays: PyTree = None  # the whole set, where it is arrays
-    padding: Padding | None = None
+    padding: Padding | Packing | None = None
     classes: Sequence[str] = ()  # their names, where known
     in_memory = False  # whether reading it through is cheap
     rereadable = True  # whether reading it through once more changes nothing that follows

@@ -2,17 +2,19 @@
 
 import functools
 import math
+import numbers
 import warnings
 from collections import Counter
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nnxfit._base import checks, devices, text
 from nnxfit._compat.classes import convolve, set_class
-from nnxfit._types import Node, Shape
+from nnxfit._types import Leaf, Node, Shape
 
 M = TypeVar("M", bound=nnx.Module)
 _KINDS: Node = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)
@@ -23,6 +25,8 @@ def _adapted_call(layer: Node, inputs: jax.Array, out_sharding: Node = None) -> 
     plain = next(kind for kind in _KINDS if isinstance(layer, kind))
     outputs = plain.__call__(layer, inputs, out_sharding=out_sharding)
     x, a, b = layer.promote_dtype((inputs, layer.lora_a[...], layer.lora_b[...]), dtype=layer.dtype)
+    if hasattr(layer, "lora_dropout"):
+        x = layer.lora_dropout(x)
     if plain is nnx.Conv:
         low = convolve(layer, x, a)
     else:
@@ -43,7 +47,13 @@ AdaptedLinear, AdaptedLinearGeneral, AdaptedConv = map(_adapted, _KINDS)  # pick
 
 
 def add_lora(
-    model: M, *, rank: int, alpha: float | None = None, only: nnx.filterlib.Filter = None, rngs: nnx.Rngs
+    model: M,
+    *,
+    rank: int,
+    alpha: float | None = None,
+    only: nnx.filterlib.Filter = None,
+    dropout: float = 0.0,
+    rngs: nnx.Rngs,
 ) -> M:
     """Adds LoRA adapters to linear and convolution layers, in place. The outputs do not change until you train.
 
@@ -54,7 +64,8 @@ def add_lora(
         only: an NNX filter that picks the layers by their kernels, such as `nnx.PathContains("query")`, or `...` for
             all layers. The default is the projections of each `nnx.MultiHeadAttention`, or all layers if the model has
             no attention.
-        rngs: the random streams that initialise the adapters.
+        dropout: the share of each adapter's inputs that is dropped in training. The layer's own inputs stay whole.
+        rngs: the random streams that initialise the adapters, and those of their dropout.
 
     Returns:
         The same model. To train only the adapters, build the optimizer with `wrt=nnx.LoRAParam`.
@@ -67,10 +78,11 @@ def add_lora(
     checks.model(model, "add_lora(model, rank=..., rngs=...)")
     rank = checks.whole("rank", rank)
     alpha = float(rank) if alpha is None else checks.positive("alpha", alpha)
-    if not isinstance(rngs, nnx.Rngs):
-        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {checks.brief(rngs)}.")
+    if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= float(dropout) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, such as 0.05, got {checks.brief(dropout)}.")
+    checks.rngs(rngs)
     chosen = _chosen(model, only)
-    if again := [name for name, layer in chosen.items() if _is_adapted(layer)]:
+    if again := [name for name, layer in chosen.items() if is_adapted(layer)]:
         raise ValueError(f"There is an adapter in {text.some(again)} already. Call merge_lora first, or pass only=.")
     refused = {name: f"{name} ({why})" for name, layer in chosen.items() if (why := _obstacle(layer))}
     if refused:
@@ -80,16 +92,33 @@ def add_lora(
         warnings.warn(
             f"{message} It adapts the other {text.counted(len(chosen) - len(refused), 'layer')}.", stacklevel=2
         )
-    for layer in (layer for name, layer in chosen.items() if name not in refused):
+    flags = ("deterministic", "use_running_average")
+    is_training = not any(getattr(module, flag, False) for _, module in nnx.iter_modules(model) for flag in flags)
+    layers = [layer for name, layer in chosen.items() if name not in refused]
+    for layer, key in zip(layers, [rngs.params() for _ in layers], strict=True):  # whatever dropout draws meanwhile
         stack, inputs, outputs = _shapes(layer)
         bound = math.prod(inputs) ** -0.5  # as in PEFT, so that its learning rates carry over
-        dtype = jnp.promote_types(layer.kernel.dtype, jnp.float32)  # bfloat16 would round small steps away
-        a = jax.random.uniform(rngs.params(), (*stack, *inputs, rank), minval=-bound, maxval=bound)
-        layer.lora_a = nnx.LoRAParam(a.astype(dtype))
-        layer.lora_b = nnx.LoRAParam(jnp.zeros((*stack, rank, *outputs), dtype))
-        layer.lora_alpha = nnx.Variable(jnp.full(stack, alpha, jnp.float32))  # in the state, so checkpoints hold it
-        set_class(layer, _adapted(layer.__class__))
+        a = jax.random.uniform(key, (*stack, *inputs, rank), minval=-bound, maxval=bound)
+        adapt(layer, a, np.zeros((*stack, rank, *outputs)), alpha, float(dropout), rngs, is_training=is_training)
     return model
+
+
+def adapt(layer: Node, a: Leaf, b: Leaf, alpha: float, dropout: float, rngs: nnx.Rngs, *, is_training: bool) -> None:
+    """Gives the layer an adapter. In `a` and `b`, the axes of the layer's inputs or outputs may be merged."""
+    stack, inputs, outputs = _shapes(layer)
+    dtype = jnp.promote_types(layer.kernel.dtype, jnp.float32)  # bfloat16 would round small steps away
+    layer.lora_a = nnx.LoRAParam(jnp.asarray(a.reshape(*stack, *inputs, -1), dtype))
+    layer.lora_b = nnx.LoRAParam(jnp.asarray(b.reshape(*stack, -1, *outputs), dtype))
+    layer.lora_alpha = nnx.Variable(jnp.full(stack, alpha, jnp.float32))  # in the state, so checkpoints hold it
+    if dropout:
+        stream = nnx.Rngs(dropout=jax.random.split(rngs.dropout(), stack) if stack else rngs.dropout()).dropout
+        layer.lora_dropout = nnx.Dropout(dropout, deterministic=not is_training)
+        layer.lora_dropout.rngs = nnx.data(stream)
+    set_class(layer, _adapted(layer.__class__))
+
+
+def dropout_rate(layer: Node) -> float:
+    return layer.lora_dropout.rate if hasattr(layer, "lora_dropout") else 0.0
 
 
 def merge_lora(model: M) -> M:
@@ -110,24 +139,26 @@ def merge_lora(model: M) -> M:
     """
     checks.model(model, "merge_lora(model)")
     modules: list[Node] = [module for _, module in nnx.iter_modules(model)]
-    if not (layers := [module for module in modules if _is_adapted(module)]):
+    if not (layers := [module for module in modules if is_adapted(module)]):
         raise ValueError(f"This {type(model).__name__} has no adapters from add_lora to merge.")
     uses = Counter(id(value) for module in modules for value in vars(module).values())
     for layer in layers:
-        merged = _merged(layer)
+        merged = merged_kernel(layer)
         if uses[id(layer.kernel)] > 1:  # the other layers that share this kernel must not get its update
             layer.kernel = layer.kernel.copy()
         layer.kernel.set_value(merged)
         del layer.lora_a, layer.lora_b, layer.lora_alpha
+        if hasattr(layer, "lora_dropout"):
+            del layer.lora_dropout
         set_class(layer, type(layer).__bases__[0])
     return model
 
 
-def _is_adapted(layer: nnx.Module) -> bool:
+def is_adapted(layer: nnx.Module) -> bool:
     return type(layer).__call__ is _adapted_call
 
 
-def _merged(layer: Node) -> jax.Array:
+def merged_kernel(layer: Node) -> jax.Array:
     kernel, a, b, alpha = (v.get_value() for v in (layer.kernel, layer.lora_a, layer.lora_b, layer.lora_alpha))
     stack = _shapes(layer)[0]
     a, b = a.reshape(*stack, -1, a.shape[-1]), b.reshape(*stack, a.shape[-1], -1)

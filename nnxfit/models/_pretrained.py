@@ -1,53 +1,62 @@
-"""Models with their published weights."""
+"""Loading a model with its published weights."""
 
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
-from nnxfit._base import checks, cluster, text
+from nnxfit._base import checks, cluster, devices, text
 from nnxfit._base.files import PathLike
+from nnxfit._base.graph import KeyPath
 from nnxfit._base.task import USUAL, Task
-from nnxfit._types import Node, Shape
-from nnxfit.models._families import Recipe, Saved, family_of
+from nnxfit._engine.fsdp import fsdp
+from nnxfit._types import Node
+from nnxfit._weights.origin import Origin, fingerprint
+from nnxfit.models._families import family_of
 from nnxfit.models._hub import Repository
+from nnxfit.models._peft import SavedAdapter
+from nnxfit.models._recipe import Recipe, Source, Weight, arrays_of, by_short_name
 
-_SAVED_AS = {"kernel": "weight", "scale": "weight", "embedding": "weight", "mean": "running_mean", "var": "running_var"}
-
-_PROBLEM_TYPES = {
+PROBLEM_TYPES = {
     "regression": Task("regression"),
     "multi_label_classification": Task("tags"),
     "single_label_classification": USUAL["classes"],
 }
 
 
-class _Weight(NamedTuple):
-    """One of the model's arrays, and how it is saved."""
-
-    variable: nnx.Variable
-    name: str
-    shape: Shape
-    order: tuple[int, ...]  # the saved axes in our order
-    third: int | None  # which part of the last axis, where query, key and value are saved as one
-
-
-def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | None = None) -> Node:
-    """Loads a GPT-2, BERT or ResNet with its weights, in float32 and in eval mode. Needs the extra `pretrained`.
+def pretrained(
+    name: PathLike,
+    *,
+    classes: int | None = None,
+    rngs: nnx.Rngs | None = None,
+    dtype: jax.typing.DTypeLike | None = None,
+    revision: str | None = None,
+    remat: bool = False,
+    mesh: Mesh | None = None,
+) -> Node:
+    """Loads a model of Transformers or timm, or a PEFT adapter on its base, in eval mode. Needs the extra `pretrained`.
 
     Args:
-        name: a model on the Hugging Face Hub, or a folder with its `config.json` and safetensors files.
+        name: a model on the Hugging Face Hub, or a folder with its `config.json` and safetensors files. It may hold a
+            LoRA adapter, alone or beside the model. The families are in docs/finetuning.md.
         classes: the number of outputs of a new, random `head`, which replaces the model's own. None adds no new head.
         rngs: the random streams for the new head and for dropout. The default is `nnx.Rngs(0)`.
+        dtype: `jnp.bfloat16` keeps the weights and their products in bfloat16, for a model that is to stay frozen.
+            Norms, a classifier, adapters and the outputs are float32. None makes everything float32.
+        revision: a commit, a tag or a branch on the Hub. None means the latest commit of the main branch.
+        remat: whether the backward pass computes each block again, so that it keeps only the blocks' inputs.
+        mesh: shards the weights as `fsdp` does. Each device gets only its own shards.
 
     Returns:
-        An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. GPT-2 returns logits. BERT returns its
-        last hidden state, or logits if it has a classifier. A ResNet takes NHWC images, prepared as its `preprocessing`
-        says, and returns logits. `model.features(...)` gives the input of the head. `model.task` is its `Task`,
-        which follows a saved `problem_type`.
+        An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. A language model returns logits, and an
+        encoder its last hidden state, or logits if it has a classifier. An image model takes NHWC images, prepared as
+        its `preprocessing` says, and returns logits. `model.features(...)` gives the input of the head. `model.task`
+        is its `Task`, which follows a saved `problem_type`.
 
     >>> from nnxfit.models import pretrained
     >>> model = pretrained("distilbert/distilgpt2")
@@ -55,76 +64,157 @@ def pretrained(name: PathLike, *, classes: int | None = None, rngs: nnx.Rngs | N
     (1, 2, 50257)
     """
     classes = None if classes is None else checks.whole("classes", classes)
-    if rngs is not None and not isinstance(rngs, nnx.Rngs):
-        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {checks.brief(rngs)}.")
-    repository = Repository(name)
-    config = repository.config()
-    family = family_of(config)  # before the weights are downloaded
-    saved = Saved(repository.weights())
-    recipe = family(repository, config, saved, classes)
-    model: Node = nnx.eval_shape(lambda: recipe.build(rngs=nnx.Rngs(0)))
-    weights = _weights(model, recipe, new_head=classes is not None)
-    left_out = _check(repository.name, weights, saved, recipe)
-    for weight in sorted(weights, key=lambda weight: -math.prod(weight.shape)):  # to limit peak memory
-        weight.variable.set_value(jax.block_until_ready(jax.device_put(_read(saved, weight))))
-    _initialise(model, nnx.Rngs(0) if rngs is None else rngs, new_head=classes is not None)
+    rngs, is_bfloat16 = nnx.Rngs(0) if rngs is None else checks.rngs(rngs), _is_bfloat16(dtype)
+    if not isinstance(remat, bool):
+        raise TypeError(f"remat must be True or False, got {checks.brief(remat)}.")
+    source, adapter = _open(Repository(name, revision), classes)
+    recipe = source.family.read(source)
+    weights = _expected(source, recipe)
+    left_out = _check(source, weights)
+    if adapter:
+        adapter.check(source, weights)
+
+    model = _abstract(recipe, None, remat)
+    if is_bfloat16:
+        _narrow(model)
+    if mesh is not None:
+        fsdp(model, mesh)
+    fingerprints = _fill(model, source, weights)
+    _initialise(model, rngs, new_head=classes is not None)
     model.eval()
+    if adapter:
+        adapter.attach(model, source, weights, rngs)
+        fingerprints = {path: value for path, value in fingerprints.items() if not adapter.replaces(weights[path].name)}
+    repository, config = source.repository, source.config
+    Origin(
+        name=repository.address,
+        revision=repository.commit,
+        files=repository.settings(config),
+        fingerprints=tuple(fingerprints.items()),
+    ).attach(model)
     if classes is None and model.task is USUAL["classes"] and config.options.get("problem_type") is not None:
-        model.task = _PROBLEM_TYPES[config.choice("problem_type", "", _PROBLEM_TYPES)]
+        model.task = PROBLEM_TYPES[config.choice("problem_type", "", PROBLEM_TYPES)]
     if left_out and cluster.leads():
         new = f"; model.head is new, for {text.counted(classes, 'class')}" if classes else ""
-        new += " at each token" if classes and getattr(model, "head_reads", "") == "every token" else ""
+        new += " at each token" if classes and model.head_kind == "tokens" else ""
         print(f"Left out the head of {text.printable(repository.name)} ({text.some(left_out)}){new}")
     return model
 
 
-def _weights(model: nnx.Module, recipe: Recipe, *, new_head: bool) -> list[_Weight]:
-    weights = []
-    for keys, layer in nnx.iter_modules(model):
-        path = ".".join(map(str, keys))
-        arrays = {name: v for name, v in vars(layer).items() if isinstance(v, nnx.Param | nnx.BatchStat)}
-        if not arrays or (new_head and path == "head"):
-            continue
-        saved = next(found.expand(name) for key, name in recipe.layers.items() if (found := re.fullmatch(key, path)))
-        third = recipe.fused.get(str(keys[-1]))
-        for name, variable in arrays.items():
-            shape, order = variable.shape, tuple(range(variable.ndim))
-            if isinstance(layer, nnx.Conv):
-                order = (2, 3, 1, 0)
-            elif isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-                inputs, outputs = (int(np.prod(size)) for size in (layer.in_features, layer.out_features))
-                outputs *= 1 if third is None else 3
-                shape, order = ((outputs,), (0,)) if name == "bias" else ((inputs, outputs), (0, 1))
-                order = order[::-1] if re.fullmatch(recipe.transposed, path) else order
-            shape = tuple(shape[axis] for axis in np.argsort(order))
-            saved_name = f"{saved}.{_SAVED_AS.get(name, name)}"
-            weights.append(_Weight(variable=variable, name=saved_name, shape=shape, order=order, third=third))
-    return weights
+def _is_bfloat16(dtype: jax.typing.DTypeLike | None) -> bool:
+    for known in (jnp.float32, jnp.bfloat16):
+        if dtype is None or jnp.dtype(known) == dtype:
+            return known is jnp.bfloat16
+    raise ValueError(f"dtype must be jnp.bfloat16, jnp.float32 or None, got {dtype!r:.80}.")
 
 
-def _check(model_name: str, weights: list[_Weight], saved: Saved, recipe: Recipe) -> list[str]:
-    """Raises unless the files and the model match. Returns the saved heads that the model has no place for."""
-    problems, needed = [], {weight.name: weight.shape for weight in weights}
+def _open(repository: Repository, classes: int | None) -> tuple[Source, SavedAdapter | None]:
+    adapter = SavedAdapter.find(repository)
+    if adapter and repository.file("config.json", optional=True) is None:
+        repository = adapter.base()
+    config = repository.config()
+    family = family_of(config)  # before the weights are downloaded
+    arrays = by_short_name(family, repository.weights())
+    source = Source(family=family, repository=repository, config=config, arrays=arrays, classes=classes)
+    if adapter:
+        adapter.lay_over(source)
+    return source, adapter
+
+
+class _OneKey(nnx.Rngs):
+    """For a model that gets no values. On some releases of Flax, each new key costs more than the one before."""
+
+    def params(self) -> jax.Array:
+        return self.default.key[...]
+
+
+def _abstract(recipe: Recipe, most: int | None, remat: bool = False) -> Node:
+    return nnx.eval_shape(lambda: recipe.build(most, remat=remat, rngs=_OneKey(0)))
+
+
+def _expected(source: Source, recipe: Recipe) -> dict[KeyPath, Weight]:
+    """The weights that the files must hold. They are worked out from two blocks, however many the config has."""
+    sample = _abstract(recipe, 2)
+
+    def copies(path: KeyPath) -> Iterator[KeyPath]:
+        yield path
+        for start, length in recipe.lists.items():
+            if path[: len(start) + 1] == (*start, "1"):
+                yield from ((*start, str(i), *path[len(start) + 1 :]) for i in range(2, length))
+
+    found = [
+        source.family.weight(each, layer, variable.shape, sample.head_kind)
+        for path, layer, variable in arrays_of(sample)
+        for each in copies(path)
+        if not (source.classes and path[0] == "head")
+    ]
+    found.sort(key=lambda weight: [int(key) for key in weight.path if key.isdecimal()])  # so errors go block by block
+    return {weight.path: weight for weight in found}
+
+
+def _check(source: Source, weights: dict[KeyPath, Weight]) -> list[str]:
+    """Raises unless the files and the config match. Returns the saved heads that the model has no place for."""
+    family, arrays, problems = source.family, source.arrays, []
+    needed = {family.short(weight.name): weight.saved_shape for weight in weights.values()}
     for name, expected in needed.items():
-        if name not in saved.names:
+        if name not in arrays:
             problems.append(f"{name} is missing")
-            continue
-        shape, dtype = saved.file.types[saved.names[name]]
-        if shape != expected:
-            problems.append(f"{name} has the shape {shape}, where the config gives {expected}")
-        elif not jnp.issubdtype(dtype, jnp.floating):
-            problems.append(f"{name} is {dtype}, and quantised weights cannot be read")
-    rest = [name for name in saved.names if name not in needed and not re.fullmatch(recipe.unused, name)]
-    problems += [f"{name} is left over" for name in rest if not re.fullmatch(recipe.heads, name)]
-    if problems:
-        raise ValueError(f"The weights of {model_name} do not fit its config.json: {text.some(problems, 30, '; ')}.")
+        elif arrays[name].shape != expected:
+            problems.append(f"{name} has the shape {arrays[name].shape}, where the config gives {expected}")
+        elif not jnp.issubdtype(arrays[name].dtype, jnp.floating):
+            problems.append(f"{name} is {arrays[name].dtype}, and quantised weights cannot be read")
+    backbone = {name.partition(".")[0] for name in family.layers.values()}
+    heads = {head.layer.partition(".")[0] for head in family.heads.values()}
+
+    def is_head(name: str) -> bool:
+        start = name.partition(".")[0]
+        if start in heads or re.fullmatch(family.other_heads, name):
+            return True
+        is_outside = start not in backbone and arrays[name].name == name
+        return bool(source.classes) and is_outside and not name.startswith("a second ")
+
+    rest = [name for name in arrays if name not in needed and not re.fullmatch(family.unused, name)]
+    if problems := problems + [f"{name} is left over" for name in rest if not is_head(name)]:
+        raise ValueError(
+            f"The weights of {source.repository.name} do not fit its config.json: {text.some(problems, 30, '; ')}."
+        )
     return sorted({name.partition(".")[0] for name in rest})
 
 
-def _read(saved: Saved, weight: _Weight) -> np.ndarray:
-    array = saved.read(weight.name).transpose(weight.order)
-    array = array if weight.third is None else np.split(array, 3, -1)[weight.third]
-    return array.astype(np.float32, copy=False).reshape(weight.variable.shape)
+def _narrow(model: Node) -> None:
+    """Makes the abstract weights bfloat16, but for those of norms and of a classifier."""
+    for path, layer, variable in arrays_of(model):
+        if isinstance(layer, nnx.Embed):
+            layer.dtype = jnp.dtype(jnp.bfloat16)
+        elif hasattr(layer, "kernel") and (path[0] != "head" or model.head_kind == "language"):
+            layer.promote_dtype = _in_the_weights_type  # type: ignore[attr-defined]
+            if not isinstance(layer, nnx.Conv):  # on a CPU, a product that is rounded to bfloat16 is far slower
+                layer.preferred_element_type = jnp.float32  # type: ignore[attr-defined]
+        else:
+            continue
+        variable.set_raw_value(jax.ShapeDtypeStruct(variable.shape, jnp.bfloat16))
+
+
+def _in_the_weights_type(arrays: tuple[jax.Array | None, ...], **_: object) -> list[jax.Array | None]:
+    """A layer's `promote_dtype`. Flax's own would make a float32 copy of the kernel. An adapter stays float32."""
+    assert arrays[1] is not None
+    return [None if each is None else each.astype(arrays[1].dtype) for each in arrays]
+
+
+def _fill(model: Node, source: Source, weights: dict[KeyPath, Weight]) -> dict[KeyPath, int]:
+    """Reads one array at a time, the largest first, to limit the peak of memory. Returns their fingerprints."""
+    variables, fingerprints = {path: variable for path, _, variable in arrays_of(model)}, {}
+    for path in sorted(weights, key=lambda path: -math.prod(weights[path].saved_shape)):
+        wanted = variables[path].get_raw_value()
+        array = weights[path].from_saved(source.arrays[source.family.short(weights[path].name)].read())
+        array = np.asarray(array, wanted.dtype, order="C")
+        fingerprints[path] = fingerprint(array)
+        if devices.mesh_of(wanted):
+            placed = jax.make_array_from_callback(array.shape, wanted.sharding, array.__getitem__)
+        else:
+            placed = jax.device_put(array)
+        variables[path].set_raw_value(jax.block_until_ready(placed))
+    return fingerprints
 
 
 def _initialise(model: Node, rngs: nnx.Rngs, *, new_head: bool) -> None:
@@ -133,7 +223,6 @@ def _initialise(model: Node, rngs: nnx.Rngs, *, new_head: bool) -> None:
         # Small weights give logits near 0 at first, so that the first gradients do not wreck the backbone.
         old, init = model.head, nnx.initializers.normal(0.01)
         model.head = nnx.Linear(old.in_features, old.out_features, use_bias=old.use_bias, kernel_init=init, rngs=rngs)
-        model.head.is_new_head = True  # save_ckpt warns if an adapter is saved without it
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.RngKey):
             node.set_value(rngs.dropout())

@@ -96,7 +96,7 @@ def test_pickles_name_adapted_layers_as_they_did(kind, sizes):
     assert strings[:2] == ["nnxfit.models._lora", f"Adapted{kind.__name__}"]
 
 
-@pytest.mark.parametrize("name", ["_transformers:Block", "_resnet:Block", "_wide_resnet:_Block"])
+@pytest.mark.parametrize("name", ["_transformers:Block", "_transformers:GPT2", "_resnet:Block", "_wide_resnet:_Block"])
 def test_the_blocks_that_old_pickles_name_can_be_found(name):
     assert issubclass(pkgutil.resolve_name(f"nnxfit.models.{name}"), nnx.Module)
 

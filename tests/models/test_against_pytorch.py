@@ -4,48 +4,40 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 from helpers import assert_same, bare_fit, weights
+from models.theirs import (
+    BERT,
+    GPT2,
+    IMAGES,
+    LLAMA,
+    PAIRS,
+    RANDOM,
+    RESNET,
+    TEXT,
+    assert_equal,
+    call,
+    saved,
+    torch,
+    transformers,
+)
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from nnxfit import evaluate
-from nnxfit.models import pretrained
+from nnxfit.models import generate, pretrained
 
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
-RANDOM = np.random.default_rng(0)
-IMAGES = RANDOM.standard_normal((2, 37, 48, 3), np.float32)
-TEXT = {"input_ids": RANDOM.integers(1, 30, (2, 7)), "attention_mask": np.int64(np.arange(7) < [[7], [4]])}
-TEXT["input_ids"] *= TEXT["attention_mask"]
-PAIRS = TEXT | {"token_type_ids": RANDOM.integers(2, size=(2, 7))}
-GPT2 = {"vocab_size": 30, "n_embd": 8, "n_head": 2, "n_layer": 2, "bos_token_id": 1, "eos_token_id": 1}
-BERT = {"vocab_size": 30, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 12}
-RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2], "num_labels": 3}
-call = nnx.jit(lambda model, inputs: model(**inputs))
-
-
-def saved(kind, **config):
-    """With all weights random: Transformers starts biases and statistics at values that hide mistakes."""
-    torch.manual_seed(0)
-    kind = getattr(transformers, kind)
-    model = kind(kind.config_class(**config)).eval().requires_grad_(False)
-    for name, array in model.state_dict().items():
-        if array.is_floating_point():
-            array.copy_(torch.rand(array.shape) + 0.5 if "running_var" in name else torch.randn(array.shape) * 0.4)
-    model.save_pretrained("tiny", max_shard_size="8KB")
-    return model
-
-
-def assert_equal(ours, theirs, inputs, tolerance=1e-4):
-    tensors = {name: torch.tensor(array) for name, array in inputs.items()}
-    with torch.no_grad():
-        expected = theirs(tensors["images"].permute(0, 3, 1, 2)) if "images" in inputs else theirs(**tensors)
-    np.testing.assert_allclose(call(ours, inputs), expected[0], atol=tolerance, rtol=0)
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
+LLAMA3 |= {"original_max_position_embeddings": 64}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+# The first text ends in the token that pads the second.
+ENDS_IN_PAD = TEXT | {"input_ids": TEXT["input_ids"] * (np.arange(7) < 6)}
 
 
 @pytest.mark.lower_bounds
@@ -54,6 +46,10 @@ def assert_equal(ours, theirs, inputs, tolerance=1e-4):
     [
         ("GPT2LMHeadModel", GPT2 | {"tie_word_embeddings": False, "n_inner": 12, "activation_function": "relu"}, TEXT),
         ("GPT2ForSequenceClassification", GPT2 | {"pad_token_id": 0}, {"input_ids": TEXT["input_ids"]}),
+        ("GPT2ForSequenceClassification", GPT2 | {"pad_token_id": 0}, ENDS_IN_PAD),
+        ("GPT2ForTokenClassification", GPT2, TEXT),
+        ("Qwen2ForSequenceClassification", LLAMA | {"pad_token_id": 0}, ENDS_IN_PAD),
+        ("LlamaForTokenClassification", LLAMA, TEXT),
         ("BertModel", BERT, PAIRS),
         ("BertForSequenceClassification", BERT | {"num_labels": 3}, TEXT),
         ("BertForTokenClassification", BERT | {"hidden_act": "gelu_new"}, PAIRS),
@@ -66,6 +62,57 @@ def assert_equal(ours, theirs, inputs, tolerance=1e-4):
 def test_a_tiny_model(kind, config, inputs):
     theirs = saved(kind, **config)
     assert_equal(pretrained("tiny"), theirs, inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("LlamaForCausalLM", {"rope_parameters": LLAMA3, "head_dim": 8, "attention_bias": True, "mlp_bias": True}),
+        ("MistralForCausalLM", {"sliding_window": 3, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+        ("Qwen2ForCausalLM", WINDOWS),
+        ("Qwen3ForCausalLM", {"head_dim": 6, "tie_word_embeddings": True, "attention_bias": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tiny_language_model_has_the_same_logits_and_greedy_text(kind, config):
+    theirs = saved(kind, **LLAMA | config)
+    model, prompts = pretrained("tiny"), [[3, 4, 5, 6, 7], [9, 8]]
+    assert_equal(model, theirs, {"input_ids": RANDOM.integers(30, size=(1, 140))})
+    assert generate(model, prompts, max_new_tokens=8) == [greedy(theirs, each, 8) for each in prompts]
+
+    options = json.loads(Path("tiny/config.json").read_text())  # as Transformers 4 wrote it
+    rope = options.pop("rope_parameters")
+    Path("tiny/config.json").write_text(
+        json.dumps(options | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope})
+    )
+    assert pretrained("tiny").frequencies == model.frequencies
+
+
+def greedy(theirs, prompt, count):
+    return theirs.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("speaks", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_smollm2(speaks):
+    name, questions = "HuggingFaceTB/SmolLM2-135M-Instruct", ["What is the capital of France?", "Name a colour."]
+    ours, theirs = pretrained(name), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(chats, add_generation_prompt=True)
+    prompts = prompts["input_ids"]
+    assert_equal(ours, theirs, {"input_ids": np.array(prompts[:1])}, 1e-3)
+    if speaks:
+        expected = [greedy(theirs, each, 24) for each in prompts]
+        assert generate(ours, prompts, max_new_tokens=24) == expected
+        assert generate(ours, prompts[:1], max_new_tokens=24) == expected[:1]
+
+
+@pytest.mark.parametrize(
+    "kind", ["GPT2DoubleHeadsModel", "GPT2ForQuestionAnswering", "LlamaForQuestionAnswering", "BertForMultipleChoice"]
+)
+def test_any_saved_head_can_be_replaced(kind, capsys):
+    saved(kind, **{"G": GPT2, "L": LLAMA, "B": BERT}[kind[0]])
+    assert jax.eval_shape(pretrained("tiny", classes=4), TEXT["input_ids"]).shape == (2, 4)
+    assert "Left out the head" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

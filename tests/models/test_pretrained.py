@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny_gpt2
+import tiny_llama
 from flax import nnx
 from helpers import assert_same, numpy_scores, python
 from safetensors.numpy import save_file
 
 from nnxfit import Task, evaluate, load_ckpt, save_ckpt
-from nnxfit.models import pretrained
+from nnxfit.models import _layers, add_lora, pretrained, save_pretrained
 
 IDS = np.random.default_rng(0).integers(20, size=(4, 6))
 MASK = np.array([[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0]])
@@ -89,7 +90,7 @@ def test_nothing_is_clamped():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama"}, "model_type is 'llama', and nnxfit supports only 'gpt2', 'bert', 'resnet'"),
+        ({"model_type": "t5"}, "model_type is 't5', and nnxfit supports only 'gpt2', 'llama', 'mistral'"),
         ({"activation_function": "mish"}, "activation_function is 'mish'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is True"),
         ({"rope_theta": 1e4, "auto_map": {"AutoModel": "own.Model"}}, "does not know rope_theta, auto_map"),
@@ -105,6 +106,46 @@ def test_nothing_is_clamped():
 def test_a_config_that_cannot_be_honoured_is_refused(config, message):
     with pytest.raises(ValueError, match=message):
         pretrained(tiny_gpt2.write(**config))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "type is 'yarn'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2, "mscale": 1.0}}, "does not know mscale"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is None"),
+        ({"rope_interleaved": True}, "rope_interleaved is True"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"sliding_window": 8}, "does not know sliding_window"),
+        ({"num_key_value_heads": 4}, r"k_proj.weight has the shape \(8, 16\), where the config gives \(16, 16\)"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention", "linear_attention"]}, "layer_types must be"),
+        ({"model_type": "qwen2"}, "q_proj.bias is missing"),
+    ],
+)
+def test_a_llama_that_cannot_be_honoured_is_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        pretrained(tiny_llama.write(**config))
+
+
+def test_weights_that_do_not_fit_are_refused_before_the_blocks_are_built(monkeypatch):
+    built, build = [], _layers.Block.__init__
+    monkeypatch.setattr(_layers.Block, "__init__", lambda *arguments: built.append(build(*arguments)))
+    with pytest.raises(ValueError, match=r"h\.1\.attn\.c_attn\.weight is missing"):
+        pretrained(tiny_gpt2.write(tiny_gpt2.arrays() | {f"t{i}": np.zeros(0) for i in range(200)}, n_layer=200))
+    assert len(built) == 2
+
+
+@pytest.mark.slow
+def test_a_revision_pins_the_files_and_goes_into_an_adapter():
+    name, commit = "sentence-transformers/all-MiniLM-L6-v2", None
+    for _ in range(2):
+        save_pretrained(add_lora(pretrained(name, revision=commit), rank=1, rngs=nnx.Rngs(0)), "adapter")
+        config = json.loads(Path("adapter/adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == name and config["revision"] == (commit or config["revision"])
+        commit = config["revision"]
+        assert len(commit) == 40
+    with pytest.raises(ValueError, match="only a model on the Hub has revisions"):
+        pretrained("adapter", revision=commit)
 
 
 @pytest.mark.parametrize(
