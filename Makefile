@@ -23,7 +23,7 @@ test: $(VENV)/.test
 
 # The longer tests, the examples and the code in the docs. They download some models from the Hugging Face Hub, and
 # need Debian's fortunes and dataset-fashion-mnist (or FASHION_MNIST set to a folder of its IDX files). The tests of
-# buckets are skipped unless SeaweedFS's `weed` is on the PATH, and the comparisons unless PyTorch is installed.
+# buckets are skipped unless SeaweedFS's `weed` is on the PATH, and the comparisons without the extra test-torch.
 test-slow: $(VENV)/.test
 	$(PYTEST) -m "slow and not release"
 	$(PYTEST) -m "not release" tests/devices
@@ -57,6 +57,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/real_models.py
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/language_model.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nnxfit needs Python 3.11 or newer: make PYTHON=python3.13 ...")'

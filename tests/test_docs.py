@@ -61,7 +61,7 @@ def test_the_readmes_script_learns(names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, names, monkeypatch, capsys):
     runs, fit = [], nnxfit.fit
 
@@ -73,7 +73,7 @@ def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, nam
     names["fit"] = recording_fit
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for code, shown in blocks(page)[page == README :]:
+        for code, shown in blocks(page):
             capsys.readouterr()
             exec(compile(code, page.name, "exec"), names)
             assert words(shown) in words(capsys.readouterr().out)
@@ -105,3 +105,7 @@ def test_the_readme_lists_every_page_and_a_test_runs_every_example():
     tests = "".join(path.read_text() for path in (ROOT / "Makefile", *(ROOT / "tests").rglob("test_*.py")))
     assert [name for name in examples if not re.search(rf'example\("{name}"|{name}\.py', tests)] == []
     assert [name for name in examples if f"/{name}.py)" not in (ROOT / "docs/examples.md").read_text()] == []
+
+
+def test_the_readmes_fine_tuning_script_is_the_example():
+    assert (ROOT / "examples/tune_smollm.py").read_text().split('"""\n\n', 1)[1] in README.read_text()
