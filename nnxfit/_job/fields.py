@@ -240,6 +240,7 @@ class CallReader(BatchReader):
         key, mask = self._label_key(item), [MASK] * (self._is_text and MASK in item and MASK not in self.call.inputs)
         serve = key is None or (self._is_text and key == TOKENS)
         answers = [name for name in keys_named(item, ANSWER_MASKS) if TOKENS in item and name not in self.call.inputs]
+        answers = [name for name in answers if serve or np.ndim(item[name]) == np.ndim(item[key])]
         for inputs in self._by_name(item, (), [] if serve else [key], [*weights, *mask, *answers], stacked):
             yield Fields(
                 inputs=inputs,

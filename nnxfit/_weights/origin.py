@@ -1,6 +1,6 @@
 """Where a pretrained model came from, and which of its arrays have changed since."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -59,6 +59,14 @@ def changed(model: nnx.Module) -> list[KeyPath]:
     return [
         path for path, array in base_arrays(model).items() if path not in known or known[path] != fingerprint(array)
     ]
+
+
+def base_sum(fingerprints: Mapping[KeyPath, int], model: nnx.Module) -> dict[str, int]:
+    """One checksum for the backbone's arrays among these, under the name of the dtypes that it holds for."""
+    backbone = sorted(path for path in fingerprints if path[0] not in ("head", "pooler"))
+    arrays = base_arrays(model)
+    dtypes = " ".join(sorted({arrays[path].dtype.name for path in backbone}))
+    return {dtypes: checksum(np.array([fingerprints[path] for path in backbone], np.uint32))}
 
 
 def fingerprint(array: Leaf) -> int:

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -195,6 +196,8 @@ class _Reader:
             if at >= self._max_length:
                 break
             after = last = max(after if stop > start else at, at)
+            if at < after <= len(ids) and ids[after - 1] in self._special and ends[after - 1] > stop:
+                last -= 1  # a tool call may have an end token of its own, which ends in the same letters
             while last < len(ids) and ids[last] not in self._special and not whole[stop : ends[last]].strip():
                 last += 1  # a space may come before the end token
             has_end = last < len(ids) and ids[last] in self._special
@@ -209,17 +212,22 @@ class _Reader:
 
         This needs no marks in the template, and allows for one that trims answers or writes out tool calls.
         """
+        render = partial(self._tokenizer.apply_chat_template, **options)
         for i, message in enumerate(messages):
             if i < first or message["role"] != "assistant":
                 continue
             swapped = [*messages[:i], {"role": "assistant", "content": _STAND_IN}, *messages[i + 1 :]]
-            before, found, after = self._tokenizer.apply_chat_template(swapped, **options).partition(_STAND_IN)
+            before, found, after = render(swapped).partition(_STAND_IN)
             if not found or _STAND_IN in after:
                 raise ValueError(f"the chat template does not write the answer in message {i} exactly once.")
+            bare = {key: value for key, value in message.items() if key != "tool_calls"}
+            if message.get("tool_calls") and render([*messages[:i], bare, *messages[i + 1 :]]) == whole:
+                raise ValueError(f"message {i} has tool_calls, and the chat template does not write them.")
             start = _shared_start(before, whole)
-            if start < len(before):  # the template puts something before this answer, such as its reasoning
-                asked = self._tokenizer.apply_chat_template(messages[:i], add_generation_prompt=True, **options)
-                start = len(asked) if whole.startswith(asked) else start
+            # The template may put more after its generation prompt, such as the reasoning, and the model must too.
+            asked = render(messages[:i], add_generation_prompt=True) if i else ""
+            if 0 < len(asked) < start and whole.startswith(asked) and asked != render(messages[:i]):
+                start = len(asked)
             yield start, max(len(whole) - _shared_start(after[::-1], whole[::-1]), start)
 
 

@@ -100,7 +100,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: DecoderConfig, head: DecoderHead, *, remat: bool = False, rngs: nnx.Rngs) -> None:
         width, rate = config.block.width, config.embedding_dropout
-        self.classes, self.head_kind, self.remat = head.classes, head.kind, remat
+        self.classes, self.remat = head.classes, remat
         self.pad_id, self.skips_pad_id, self.frequencies = head.pad_id, head.skips_pad_id, config.frequencies
         self.tokens = nnx.Embed(config.vocabulary, width, rngs=rngs)
         self.positions = nnx.Embed(config.positions, width, rngs=rngs) if config.positions else None
@@ -110,6 +110,10 @@ class Decoder(nnx.Module):
         self.head_dropout = nnx.Dropout(head.dropout, rngs=rngs) if head.kind == "tokens" else None
         outputs = head.classes or (None if head.is_tied else config.vocabulary)
         self.head = nnx.Linear(width, outputs, use_bias=head.kind == "tokens", rngs=rngs) if outputs else None
+
+    @property
+    def head_kind(self) -> HeadKind:
+        return "language" if not self.classes else "text" if self.head_dropout is None else "tokens"
 
     @deferring(_without_head)
     def __call__(
@@ -144,6 +148,9 @@ class Decoder(nnx.Module):
             raise ValueError(f"segments must have the shape of input_ids, {real.shape}, got {np.shape(segments)}.")
         if self.positions is not None and position_ids is None and segments is None:
             require_room(real.shape[-1], self.positions.num_embeddings)
+        if self.positions is None and position_ids is not None and segments is None and attention_mask is None:
+            # As in Transformers, a position that does not follow the one before it starts a new example.
+            segments = (jnp.diff(jnp.broadcast_to(position_ids, real.shape), prepend=0) != 1).cumsum(-1)
         segments = None if segments is None else jnp.asarray(segments)
         x, angles = _embedded(self, input_ids, positions_of(real, segments) if position_ids is None else position_ids)
         context = Context(

@@ -30,7 +30,12 @@ _LACKING = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "min_new_tokens": 0,
+    "min_length": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "sequence_bias": [],
     "bad_words_ids": [],
+    "begin_suppress_tokens": [],
     "suppress_tokens": [],
 }
 

@@ -111,6 +111,10 @@ class Attention(nnx.MultiHeadAttention):
         return self.out(attend(query, key, value, visible, dropout).swapaxes(1, 2)), own
 
 
+def _is_ours(layer: nnx.Module) -> bool:
+    return type(layer) is Attention and layer.attention_fn is nnx.dot_product_attention
+
+
 def _rotated(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Rotary positions (Su et al., 2021), which pair each feature of a head with the one half a head further on."""
     (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
@@ -129,16 +133,27 @@ class Block(nnx.Module):
         self.attention_norm, self.mlp_norm = config.new_norm(rngs), config.new_norm(rngs)
         self.dropout = None if config.dropout is None else nnx.Dropout(config.dropout, rngs=rngs)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        return self.with_cache(x, context, None)[0]
+    def __call__(self, x: jax.Array, context: Context | jax.Array) -> jax.Array:
+        """A mask, as Flax's attention takes it, may stand for the context."""
+        if isinstance(context, Context):
+            if _is_ours(self.attention) or context.angles is not None:
+                return self.with_cache(x, context, None)[0]
+            whole = slice(0, x.shape[1])  # the user has changed the attention, so it is called as Flax's is
+            context = Visible(context.causal, None, context.segments, context.mask).part(whole, whole)
+        return self._after_attention(x, self.attention(self.attention_norm(x) if self.norm_first else x, mask=context))
 
     def with_cache(self, x: jax.Array, context: Context, cache: Cache | None) -> tuple[jax.Array, Cache]:
+        if not _is_ours(self.attention):
+            raise TypeError("Rotary positions and generate need the block's own attention, and it has been replaced.")
         attended, own = self.attention.attend(self.attention_norm(x) if self.norm_first else x, context, cache)
+        return self._after_attention(x, attended), own
+
+    def _after_attention(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         x += self._dropped(attended)
         if self.norm_first:
-            return x + self.mlp(self.mlp_norm(x)), own
+            return x + self.mlp(self.mlp_norm(x))
         x = self.attention_norm(x)
-        return self.mlp_norm(x + self.mlp(x)), own
+        return self.mlp_norm(x + self.mlp(x))
 
     def mlp(self, x: jax.Array) -> jax.Array:
         activation = ACTIVATIONS[self.activation]

@@ -15,6 +15,7 @@ from flax import nnx
 from nnxfit._base import checks, devices, text
 from nnxfit._compat.classes import convolve, set_class
 from nnxfit._types import Leaf, Node, Shape
+from nnxfit._weights.origin import pretrained_parts
 
 M = TypeVar("M", bound=nnx.Module)
 _KINDS: Node = (nnx.Linear, nnx.LinearGeneral, nnx.Conv)
@@ -141,6 +142,12 @@ def merge_lora(model: M) -> M:
     modules: list[Node] = [module for _, module in nnx.iter_modules(model)]
     if not (layers := [module for module in modules if is_adapted(module)]):
         raise ValueError(f"This {type(model).__name__} has no adapters from add_lora to merge.")
+    if any(pretrained_parts(model)) and any(layer.kernel.dtype == jnp.bfloat16 for layer in layers):
+        warnings.warn(
+            "The weights are bfloat16, so merging rounds small updates away. To keep them, save the adapter with "
+            "save_pretrained, load it with pretrained(folder) in float32, and merge that.",
+            stacklevel=2,
+        )
     uses = Counter(id(value) for module in modules for value in vars(module).values())
     for layer in layers:
         merged = merged_kernel(layer)
@@ -205,5 +212,7 @@ def _obstacle(layer: Node) -> str | None:
 def _shapes(layer: Node) -> tuple[Shape, Shape, Shape]:
     """The kernel's axes: those that `nnx.vmap` or `nnx.scan` has put in front, the inputs' and the outputs'."""
     inputs, outputs = (size if isinstance(size, tuple) else (size,) for size in (layer.in_features, layer.out_features))
+    if isinstance(layer, nnx.Linear) and layer.kernel.ndim == 2:  # a head may have grown since it was made
+        inputs, outputs = layer.kernel.shape[:1], layer.kernel.shape[1:]
     inputs = (*layer.kernel_size, *inputs) if isinstance(layer, nnx.Conv) else inputs
     return layer.kernel.shape[: -len(inputs + outputs)], inputs, outputs

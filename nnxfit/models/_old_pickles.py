@@ -18,7 +18,7 @@ class _Block(_layers.Block):
 class _GPT2(gpt2.GPT2):
     def __setstate__(self, state: dict[str, Node]) -> None:
         added = {"remat": False, "skips_pad_id": False, "frequencies": (), "head_dropout": None}
-        _become(self, gpt2.GPT2, state | added | {"head_kind": "text" if state["classes"] else "language"})
+        _become(self, gpt2.GPT2, state | added)
 
 
 class _BERT(bert.BERT):

@@ -6,6 +6,7 @@ An adapter's file may also hold whole arrays, such as a new head, which take the
 import json
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -167,6 +168,15 @@ class SavedAdapter:
                     a = own.a.transpose(2, 3, 1, 0) if own.a.ndim == 4 else own.a.T
                     layer, alpha = layers[weight.path[:-1]], own.scale * len(own.a)
                     _lora.adapt(layer, a, own.b.reshape(len(own.b), -1).T, alpha, dropout, rngs, is_training=False)
+
+    def warn_of_another_base(self, sums: dict[str, int]) -> None:
+        saved = self._notes.section("base").options
+        if any(saved.get(dtypes, value) != value for dtypes, value in sums.items()):
+            warnings.warn(
+                f"The base model of the adapter {text.printable(self._repository.name)} has other weights than it had "
+                "when the adapter was saved. If a merged model was saved over it, the adapter is now applied twice.",
+                stacklevel=3,
+            )
 
     def _scale(self, weight: Weight) -> float:
         rank = self._setting("r", "rank_pattern", weight, 8)

@@ -16,7 +16,7 @@ from nnxfit._base.graph import KeyPath
 from nnxfit._base.task import USUAL, Task
 from nnxfit._engine.fsdp import fsdp
 from nnxfit._types import Node
-from nnxfit._weights.origin import Origin, fingerprint
+from nnxfit._weights.origin import Origin, base_sum, fingerprint
 from nnxfit.models._families import family_of
 from nnxfit.models._hub import Repository
 from nnxfit.models._peft import SavedAdapter
@@ -85,6 +85,7 @@ def pretrained(
     if adapter:
         adapter.attach(model, source, weights, rngs)
         fingerprints = {path: value for path, value in fingerprints.items() if not adapter.replaces(weights[path].name)}
+        adapter.warn_of_another_base(base_sum(fingerprints, model))
     repository, config = source.repository, source.config
     Origin(
         name=repository.address,
@@ -168,6 +169,8 @@ def _check(source: Source, weights: dict[KeyPath, Weight]) -> list[str]:
 
     def is_head(name: str) -> bool:
         start = name.partition(".")[0]
+        if f"{name.rpartition('.')[0]}.weight" in needed:
+            return False
         if start in heads or re.fullmatch(family.other_heads, name):
             return True
         is_outside = start not in backbone and arrays[name].name == name

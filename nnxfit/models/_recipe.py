@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
 class SavedHead(NamedTuple):
     architecture: str  # Transformers' class
     layer: str = ""  # the saved name of the model's `head`
+    has_bias: bool = True
 
 
 class Weight(NamedTuple):
@@ -62,6 +63,7 @@ class Family:
         layers: from the path of each of our backbone's layers to its saved name. `{}` stands for a number in the
             path, and `{+1}` for one that the saved names count from 1.
         heads: the heads that the model can have.
+        other_prefix: the prefix in the files of some other heads.
         other_heads: a pattern of the saved heads that it cannot, which are left out with a note.
         unused: a pattern of the saved arrays that are not weights, or that some heads have no use for.
         fused: the layers that are saved as one, in their order.
@@ -72,6 +74,7 @@ class Family:
     prefix: str
     layers: Mapping[str, str]
     heads: Mapping[HeadKind, SavedHead]
+    other_prefix: str = ""
     other_heads: str = ""
     unused: str = ""
     fused: tuple[str, ...] = ()
@@ -79,7 +82,7 @@ class Family:
 
     def short(self, name: str) -> str:
         """A saved name without the prefix, which only some files have, and with today's names for a norm's arrays."""
-        layer, dot, leaf = re.sub(rf"^({re.escape(self.prefix)}|transformer\.)", "", name).rpartition(".")
+        layer, dot, leaf = name.removeprefix(self.prefix).removeprefix(self.other_prefix).rpartition(".")
         return layer + dot + OLD_NAMES.get(leaf, leaf)
 
     def layer_name(self, path: KeyPath, head: HeadKind) -> str:

@@ -18,12 +18,14 @@ from nnxfit._base.graph import Graph, by_path, name_of, require_concrete
 from nnxfit._types import Json, Leaf, Node
 from nnxfit._weights import model_folder
 from nnxfit._weights.model_folder import Pending
-from nnxfit._weights.origin import Origin, changed, origin_of, pretrained_parts
+from nnxfit._weights.origin import Origin, base_sum, changed, origin_of, pretrained_parts
 from nnxfit.models import _lora, _peft
 from nnxfit.models._families import family_of
 from nnxfit.models._hub import Config, Repository
 from nnxfit.models._pretrained import PROBLEM_TYPES
 from nnxfit.models._recipe import Family, Weight, arrays_of, by_short_name, layers_of
+
+_ZERO = Pending((), np.dtype(np.int64), partial(np.zeros, (), np.int64))
 
 
 class _Part(NamedTuple):
@@ -102,6 +104,8 @@ def _config(model: Node, family: Family, options: dict[str, Json], saved: dict[s
     kind, outputs = model.head_kind, None if model.head is None else model.head.kernel.shape[-1]
     if outputs and (type(model.head) not in (nnx.Linear, _lora.AdaptedLinear)):
         raise ValueError(f"The head is a {type(model.head).__name__}, and must be an nnx.Linear. Use save_ckpt.")
+    if outputs and (model.head.bias is not None) != (wanted := family.heads[kind].has_bias):
+        raise ValueError(f"Transformers has this head with use_bias={wanted}. Build it so, or use save_ckpt.")
     is_new = ("head", "kernel") not in dict(origin_of(model).fingerprints)  # type: ignore[union-attr]
     if not family.heads[kind].architecture:  # timm's
         kept = {key: value for key, value in options.items() if not (is_new and key.startswith("label_"))}
@@ -145,12 +149,15 @@ def _pending(parts: list[_Part], *, merges: bool = False) -> Pending:
     return Pending(parts[0].weight.saved_shape, np.result_type(*(part.array.dtype for part in parts)), read)
 
 
+def _counters(model: Node, family: Family) -> list[str]:
+    """PyTorch's BatchNorm counts its batches."""
+    norms = (path for path, layer in layers_of(model).items() if isinstance(layer, nnx.BatchNorm))
+    return [f"{family.layer_name(path, model.head_kind)}.num_batches_tracked" for path in norms]
+
+
 def _unloaded(model: Node, family: Family, origin: Origin) -> Iterator[tuple[str, Pending]]:
     """The arrays that Transformers' class has and ours has no use for."""
-    for path, layer in layers_of(model).items():
-        if isinstance(layer, nnx.BatchNorm):
-            name = f"{family.layer_name(path, model.head_kind)}.num_batches_tracked"
-            yield name, Pending((), np.dtype(np.int64), partial(np.zeros, (), np.int64))
+    yield from ((name, _ZERO) for name in _counters(model, family))
     if model.head_kind == "none" and "pooler" in family.layers and model.pooler is None:
         for name, array in by_short_name(family, Repository(origin.name, origin.revision).weights()).items():
             if name.startswith(family.layers["pooler"]):
@@ -161,10 +168,14 @@ def _save_adapter(
     model: Node, folder: Path, family: Family, origin: Origin, options: dict[str, Json], saved: dict[str, list[_Part]]
 ) -> None:
     kind, trained = model.head_kind, set(changed(model))
+    if kind == "language" and model.head is None and ("head", "kernel") in dict(origin.fingerprints):
+        raise ValueError(
+            "The base model has a head of its own, and an adapter cannot remove it. Call merge_lora first."
+        )
     by_layer: dict[str, dict[str, list[_Part]]] = {}
     for name, parts in saved.items():
         by_layer.setdefault(name.rpartition(".")[0], {})[name] = parts
-    layers, copies, arrays = {}, set[str](), dict[str, Pending]()
+    layers, copies, replaced, arrays = {}, set[str](), set[str](), dict[str, Pending]()
     for layer, own in by_layer.items():
         first = next(iter(own.values()))
         path, is_adapted = first[0].weight.path, any(_lora.is_adapted(part.layer) for part in first)
@@ -175,15 +186,23 @@ def _save_adapter(
             continue
         layers[layer] = [part.layer for part in first]
         if has_changed:
+            replaced.add(layer)
             inner = f"{layer}.base_layer" if is_adapted else layer
             arrays |= {inner + name.removeprefix(layer): _pending(parts) for name, parts in own.items()}
             # A copy of a tied table would leave the head with the old one.
             if not is_adapted and not (path[0] == "tokens" and kind == "language" and model.head is None):
                 copies.add(layer)
+    counters = (name for name in _counters(model, family) if name.rpartition(".")[0] in copies)
+    arrays |= dict.fromkeys(counters, _ZERO)
     exported = _peft.export(layers, copies, family, kind, origin)
     pending = {name: Pending(x.shape, x.dtype, partial(np.asarray, x)) for name, x in exported.arrays.items()}
     pending |= {_peft.PREFIX + name: each for name, each in arrays.items()}
-    notes = {"ranks": exported.ranks, "config": {key: options[key] for key in _peft.HEAD_OPTIONS if key in options}}
+    notes: dict[str, Json] = {
+        "ranks": exported.ranks,
+        "config": {key: options[key] for key in _peft.HEAD_OPTIONS if key in options},
+    }
+    written = {part.weight.path for name in saved if name.rpartition(".")[0] in replaced for part in saved[name]}
+    notes["base"] = base_sum({path: each for path, each in origin.fingerprints if path not in written}, model)
     settings = {_peft.CONFIG: _as_json(exported.config)}
     model_folder.save(folder, "adapter_model", pending, {_peft.NOTES: json.dumps(notes)}, settings, most_bytes=math.inf)
 

@@ -57,6 +57,13 @@ def test_templates_that_trim_reason_or_call_tools(tokenizer):
     messages[1]["tool_calls"], messages[3]["reasoning"] = [{"name": "look"}], "hm"
     expected = f"[call]look{END}[think]hm[/think]d{END}"
     assert learnt({"messages": messages}, with_template(tokenizer, THINKS)) == expected
+    assert learnt({"messages": turns("a", "b")}, with_template(tokenizer, THINKS)) == f"[think][/think]b{END}"
+    own_end = THINKS.replace(
+        "{% endfor %}<|im_end|>\n", "{% endfor %}{{ '<|endoftext|>' if m.tool_calls else '<|im_end|>' }}"
+    )
+    assert learnt({"messages": messages[:3]}, with_template(tokenizer, own_end)) == "[call]look<|endoftext|>"
+    with pytest.raises(ValueError, match="has tool_calls, and the chat template does not write them"):
+        learnt({"messages": messages}, tokenizer)
     endless = with_template(tokenizer, "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}")
     with pytest.warns(UserWarning, match="have an answer with no end token"):
         assert learnt({"messages": turns("a", "b", "c")}, endless) == "b"

@@ -48,6 +48,8 @@ def ids_of(value):
 def test_an_adapter_and_the_merged_model_give_our_outputs(kind, config, classes, inputs, monkeypatch):
     saved(kind, **config)
     model = with_trained_adapters(pretrained("tiny", classes=classes), alpha=3, only=..., dropout=0.1)
+    if "images" in inputs:
+        model.stem.norm.mean[...] += 0.5
     save_pretrained(model, "out")
     back = pretrained("out")
     np.testing.assert_allclose(call(back, inputs), call(model, inputs), atol=1e-5)

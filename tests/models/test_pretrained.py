@@ -222,6 +222,24 @@ def test_gpt2_carries_its_task_and_leaves_shifted_labels_as_they_are():
         assert evaluate(model, each) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_a_block_may_be_changed_and_called_as_with_flaxs_attention():
+    model, seen = pretrained(tiny_gpt2.write()), []
+    (block,) = model.blocks
+    block.attention.attention_fn = lambda *x, **named: seen.append(1) or nnx.dot_product_attention(*x, **named)
+    assert_right(model)
+    assert seen and jax.eval_shape(block, np.zeros((1, 3, 8), np.float32), np.tri(3, dtype=bool)).shape == (1, 3, 8)
+    model.head, model.classes = nnx.data(nnx.Linear(8, 3, rngs=nnx.Rngs(0))), 3
+    assert jax.eval_shape(model, IDS).shape == (4, 3)
+
+
+@pytest.mark.slow
+def test_positions_that_start_again_mark_a_new_example():
+    model = pretrained(tiny_llama.write())
+    packed = nnx.jit(lambda model: model(IDS[:2].reshape(1, 12), position_ids=np.arange(12)[None] % 6))(model)
+    np.testing.assert_allclose(packed.reshape(2, 6, -1), call(model, IDS[:2], None), atol=1e-5)
+
+
 def test_padding_on_the_left_sees_no_later_token():
     model, changed = pretrained(tiny_gpt2.write()), np.where(np.arange(6) == 5, (IDS + 1) % 20, IDS)
     np.testing.assert_array_equal(call(model)[:, :5], call(model, changed)[:, :5])

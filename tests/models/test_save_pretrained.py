@@ -73,6 +73,10 @@ def test_a_model_and_an_adapter_of_another_never_share_a_folder():
     save_pretrained(model, "llama")
     assert_same(pretrained("llama"), model)
     assert_same(pretrained("adapter"), model)
+    save_pretrained(model := with_trained_adapters(pretrained(tiny_gpt2.write())), "other")
+    save_pretrained(merge_lora(model), "tiny")
+    with pytest.raises(UserWarning, match="applied twice"):
+        pretrained("other")
     Path("llama").rename("moved")
     with pytest.raises(ValueError, match="Correct base_model_name_or_path"):
         pretrained("adapter")
@@ -89,7 +93,13 @@ def test_a_model_that_no_config_describes_is_refused():
     del model.value_head, model.blocks[1]
     with pytest.raises(ValueError, match="has lost blocks/1"):
         save_pretrained(model, "out")
+    model = with_trained_adapters(pretrained(tiny_llama.write(tie_word_embeddings=False)))
+    for model.head, message in ((nnx.Linear(16, 32, rngs=nnx.Rngs(0)), "use_bias=False"), (None, "cannot remove it")):
+        with pytest.raises(ValueError, match=message):
+            save_pretrained(model, "out")
     assert not Path("out").exists()
+    with pytest.raises(UserWarning, match="merging rounds small updates away"):
+        merge_lora(with_trained_adapters(pretrained("llama", dtype=jnp.bfloat16)))
 
 
 def test_a_new_head_keeps_its_task_and_can_be_replaced(capsys):

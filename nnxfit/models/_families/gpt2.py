@@ -64,8 +64,8 @@ FAMILY = Family(
         "norm": "ln_f",
     },
     heads={
-        "language": SavedHead("GPT2LMHeadModel", "lm_head"),
-        "text": SavedHead("GPT2ForSequenceClassification", "score"),
+        "language": SavedHead("GPT2LMHeadModel", "lm_head", has_bias=False),
+        "text": SavedHead("GPT2ForSequenceClassification", "score", has_bias=False),
         "tokens": SavedHead("GPT2ForTokenClassification", "classifier"),
     },
     other_heads=r"(multiple_choice_head|qa_outputs)\..*",

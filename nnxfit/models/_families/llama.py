@@ -111,10 +111,11 @@ def family(read: Callable[[Source], Recipe], name: str) -> Family:
             "norm": "norm",
         },
         heads={
-            "language": SavedHead(f"{name}ForCausalLM", "lm_head"),
-            "text": SavedHead(f"{name}ForSequenceClassification", "score"),
+            "language": SavedHead(f"{name}ForCausalLM", "lm_head", has_bias=False),
+            "text": SavedHead(f"{name}ForSequenceClassification", "score", has_bias=False),
             "tokens": SavedHead(f"{name}ForTokenClassification", "score"),
         },
+        other_prefix="transformer.",
         other_heads=r"qa_outputs\..*",
         unused=r"layers\.\d+\.self_attn\.rotary_emb\.inv_freq",
     )
