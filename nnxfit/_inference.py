@@ -15,10 +15,11 @@ from nnxfit._engine.inference import Moment, Scorer, outputs
 from nnxfit._engine.layout import BatchAxis, Layout
 from nnxfit._engine.runner import FastRunner, Runner, why_not_fast
 from nnxfit._job.declared import Declaration
-from nnxfit._job.fields import CallReader
+from nnxfit._job.fields import CallReader, InputsReader
 from nnxfit._job.job import Planner, Scored
-from nnxfit._types import Data, Metric, PyTree
+from nnxfit._types import Data, Metric, Node, PyTree
 from nnxfit.data._open import open_source
+from nnxfit.data._reader import BatchReader
 
 
 def evaluate(
@@ -80,6 +81,7 @@ def predict(
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     batch_axis: BatchAxis = None,
+    fn: Callable[[Node, PyTree], PyTree] | None = None,
 ) -> PyTree:
     """Runs the model in eval mode on all the inputs, one batch at a time.
 
@@ -89,6 +91,8 @@ def predict(
         batch_size: as for `fit`.
         mesh: the devices to run on, as for `fit`.
         batch_axis: the mesh axis that splits each batch, as for `fit`.
+        fn: `fn(model, inputs)` runs in place of the model's call, as in `lambda model, x: model.features(x)`. It gets a
+            batch without its labels and weights: the array itself if one is left, and otherwise the dict or tuple.
 
     Returns:
         The outputs, as NumPy arrays in the order of the inputs.
@@ -99,11 +103,21 @@ def predict(
     """
     checks.model(model, "predict(model, inputs)")
     graph, state, layout = _placed(model, mesh, batch_axis)
-    reader = CallReader(model, needs_labels=False, on_mesh=layout.active)
+    reader: BatchReader
+    call: Callable[..., PyTree]
+    if fn is None:
+        labels = getattr(Declaration.of(model, None).task, "labels", None)
+        reader = CallReader(model, task=Task("other", labels=labels), needs_labels=False, on_mesh=layout.active)
+        call = reader.call
+    else:
+        checks.function("fn", fn, "fn(model, inputs)")
+        reader, call = InputsReader(model), lambda model, inputs, key, training: fn(model, *inputs.values())
     source = open_source(inputs, "inputs", batch_size, reader, whole=True)
     if source.endless:
         raise ValueError("inputs never ends. Remove its .repeat().")
-    return _joined(list(outputs(graph, state, reader.call, source, layout)))
+    if isinstance(reader, CallReader):
+        reader.check_images(source.first)
+    return _joined(list(outputs(graph, state, call, source, layout)))
 
 
 def _joined(batches: list[PyTree]) -> PyTree:

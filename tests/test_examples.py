@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 import tiny_llama
 from flax import nnx
-from helpers import FASHION_MNIST, ROOT, checkpoints, python, weights
+from helpers import FASHION_MNIST, ROOT, checkpoints, python
 from PIL import Image
-from safetensors.numpy import load_file
 
 import nnxfit
 
@@ -157,35 +156,6 @@ def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
     assert len(rows) == 8 and {row["status"] for row in rows} == {"finished", "pruned"}
 
 
-def resnet_accuracies(flags, subset):
-    output = example("finetune_resnet", flags, subset).output
-    return {start: float(value) for start, value in re.findall(r"(\w+): accuracy (\S+)", output)}
-
-
-def test_one_resnet_starts_from_the_published_weights_and_one_from_none_and_both_learn(monkeypatch):
-    """At this size the two reach about the same accuracy, so only their weights tell them apart."""
-    from huggingface_hub import hf_hub_download
-
-    def contents(arrays):
-        """The same for an array in any layout and under any name."""
-        return {np.sort(array, axis=None).tobytes() for array in arrays}
-
-    starts, fit = {}, nnxfit.fit
-
-    def recording_fit(model, *arguments, log_name, **options):
-        starts[log_name] = contents(weights(model).values())
-        return fit(model, *arguments, log_name=log_name, **options)
-
-    monkeypatch.setattr(nnxfit, "fit", recording_fit)
-    accuracy = resnet_accuracies("--size 32 --epochs 4", 200)
-    assert accuracy["pretrained"] > 0.25 and accuracy["scratch"] > 0.25  # chance is 0.1
-    published = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    backbone = contents(array for name, array in published.items() if array.ndim and not name.startswith("fc."))
-    assert len(backbone) == 100  # 20 convolutions, each with the four arrays of its BatchNorm
-    shared = {start: len(backbone & arrays) for start, arrays in starts.items()}
-    assert shared == {"pretrained": 100, "scratch": 0}
-
-
 @release
 def test_minilm_beats_the_most_common_subject():
     output = example("finetune_minilm", "--subset 40 --length 16 --epochs 2").output
@@ -226,3 +196,38 @@ def test_dpo_learns_and_its_loss_is_trls():
     batch = next(iter(nnxfit.data.Batches(list(map(script.as_pair, preferences)), pad=True)))
     ours = nnx.jit(lambda model: script.objective(model, batch)[0].mean())(script.model)
     assert float(ours) == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-4) and ours < 0.68
+
+
+def numbers(pattern, output):
+    return [float(each) for found in re.finditer(pattern, output) for each in found.groups()]
+
+
+@release
+def test_dinov2_beats_itself_from_scratch_by_a_wide_margin_and_names_new_images():
+    script = example("finetune_dinov2")
+    scratch, tuned = numbers(r"test accuracy (\S+)", script.output)
+    assert tuned > max(0.7, scratch + 0.15) and script.found["confusion"].sum() == 400
+    assert len(re.findall(rf"^\d+\.png ({'|'.join(script.NAMES)})$", script.output, re.MULTILINE)) == 5
+
+
+@release
+def test_the_tagger_finds_commas_and_full_stops():
+    assert numbers(r"three tags: ([\d.]+)", example("tag_tokens").output)[0] > 0.55
+
+
+@release
+def test_tuned_embeddings_find_more_names():
+    before, after = numbers(r"([\d.]+) before, ([\d.]+) after", example("embed_sentences").output)
+    assert after > before + 0.04
+
+
+@release
+def test_a_student_learns_more_from_the_teacher_than_from_the_labels():
+    _, alone, student = numbers(r"test accuracy (\S+)", example("distill").output)
+    assert student > max(alone, 0.82)
+
+
+@release
+def test_folds_of_a_table_do_as_well_as_logistic_regression():
+    ours, theirs = numbers(r"MLP ([\d.]+), logistic regression ([\d.]+)", example("table_folds").output)
+    assert ours > max(theirs - 0.03, 0.9) and len(nnxfit.list_runs().rows) == 10

@@ -14,9 +14,12 @@ from tokens import Causal
 
 import nnxfit
 from nnxfit.models import pretrained
-from nnxfit.models._families.bert import BERT, BertConfig
-from nnxfit.models._families.resnet import Layer, Preprocessing, ResNet
+from nnxfit.models._encoder import EncoderConfig
+from nnxfit.models._families.bert import BERT
+from nnxfit.models._families.resnet import Layer, ResNet
+from nnxfit.models._families.vit import ViT, ViTConfig
 from nnxfit.models._layers import BlockConfig
+from nnxfit.models._preprocessing import Preprocessing
 
 
 @pytest.mark.slow
@@ -43,9 +46,16 @@ def tiny(family):
     if family in ("gpt2", "llama"):
         return pretrained((tiny_gpt2 if family == "gpt2" else tiny_llama).write())
     if family == "bert":
-        config = BertConfig(block=block, depth=1, vocabulary=9, positions=12, head="text", classes=3, has_pooler=True)
+        config = EncoderConfig(
+            block=block, depth=1, vocabulary=9, positions=12, head="text", classes=3, has_pooler=True
+        )
         return BERT(config, rngs=rngs)
     preprocessing = Preprocessing(16, 1, "bicubic", (0.5,) * 3, (0.2,) * 3)
+    if family == "vit":
+        return ViT(
+            ViTConfig(block=block, depth=1, channels=3, patch=4, grid=2, classes=3, preprocessing=preprocessing),
+            rngs=rngs,
+        )
     return ResNet(3, 4, [[[Layer(4, 3)]]], classes=3, preprocessing=preprocessing, rngs=rngs)
 
 
@@ -107,10 +117,10 @@ def test_onnx_without_its_extra_writes_no_other_format(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "resnet"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "resnet", "vit"])
 def test_the_pretrained_families_in_both_formats(family):
     model = tiny(family)
-    if family == "resnet":
+    if family in ("resnet", "vit"):
         other = {"images": np.random.default_rng(0).integers(256, size=(3, 16, 15, 3), dtype=np.uint8)}
         example, options = other["images"][:1], {}
     else:
@@ -146,3 +156,14 @@ def test_a_model_that_onnx_cannot_hold_is_refused_and_the_old_file_stays():
     with pytest.raises(ValueError, match=r"cannot convert this model.*pure_callback"):
         nnxfit.export(model, "model.onnx", blobs()[0])
     assert Path("model.onnx").read_text() == "old"
+
+
+@pytest.mark.slow
+def test_an_onnx_file_agrees_on_values_that_the_example_does_not_show():
+    def edges(x):
+        start = x.astype(jnp.int32)[0, 0]
+        return jax.lax.round(x) + (60 * x).astype(jnp.uint8) + jax.lax.dynamic_slice(jnp.arange(9.0), [start], [4])
+
+    nnxfit.export(nnx.Sequential(edges), "model.onnx", {"x": np.float32([[0.1, 1.2, 2.3, 1.4]] * 2)})
+    x = np.float32([[-12, 0.5, 2.5, -0.5], [9, 0.49999997, -1.5, 0]])
+    np.testing.assert_array_equal(in_onnx_runtime("model.onnx", {"x": x})["output"], edges(jnp.asarray(x)))

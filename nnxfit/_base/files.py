@@ -223,6 +223,10 @@ def read_json(path: Path) -> dict[str, Json]:
     return _parse(_read(path, MAX_JSON_BYTES), path)
 
 
+def read_json_list(path: Path) -> list[Json]:
+    return _parse(_read(path, MAX_JSON_BYTES), path, list)
+
+
 def format_rows(rows: Iterable[Row]) -> str:
     """Rows as lines of strict JSON, with NaN as null and infinity as 1e999."""
     text = "".join(json.dumps(row) + "\n" for row in rows)
@@ -263,13 +267,15 @@ def _read(path: Path, limit: int) -> bytes:
     return buckets.read(path) if in_bucket(path) else path.read_bytes()
 
 
-def _parse(content: bytes, path: Path) -> dict[str, Json]:
+def _parse(content: bytes, path: Path, kind: type = dict) -> Json:
     try:
         value = json.loads(content)
     except RecursionError:
         raise DamagedError(f"{path} is nested too deeply to be a file of nnxfit's.") from None
     except ValueError as error:
         raise DamagedError(f"{path} is truncated or is not JSON ({error}).") from None
-    if not isinstance(value, dict):
-        raise DamagedError(f"{path} should hold a JSON object, and holds a {type(value).__name__}.")
+    if not isinstance(value, kind):
+        raise DamagedError(
+            f"{path} should hold a JSON {'object' if kind is dict else 'list'}, and holds a {type(value).__name__}."
+        )
     return value

@@ -4,8 +4,10 @@ import copy
 import operator
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from sys import maxsize
 
+import jax
 import numpy as np
 
 from nnxfit._compat.classes import instance_of
@@ -71,6 +73,9 @@ def stream_at(data: Data, epoch: int) -> Data:
     if epoch == 1 or _splits_a_shuffle(data):
         return data
     data = _with_parents(data, [stream_at(parent, epoch) for parent in data.parents])
+    if (inner := getattr(data, "_datasets", None)) is not None:  # those of an interleave, which are not its parents
+        at = partial(stream_at, epoch=epoch)
+        data._datasets = _map_at(inner, epoch).map(at) if is_map(inner) else list(map(at, inner))
     if isinstance(seed := getattr(data, "_seed", None), int | np.integer):
         data._seed = (int(seed) + (epoch - 1) * _SEED_STRIDE) % 2**32
     return data
@@ -96,13 +101,18 @@ def _splits_a_shuffle(data: Data) -> bool:
     """As in `data.shuffle()[:n]`. With another shuffle below it, the test set's examples would be trained on."""
 
     def shuffles(step: Data) -> bool:
-        return "Shuffle" in type(step).__name__ or any(map(shuffles, step.parents))
+        inner = getattr(step, "_datasets", ())
+        if is_map(inner):  # it makes its data sets when they are read, and any of them may shuffle
+            return True
+        return "Shuffle" in type(step).__name__ or any(map(shuffles, (*step.parents, *inner)))
 
     return type(data).__name__.startswith(("Slice", "Limit", "MapWithIndex")) and shuffles(data)
 
 
 def _with_parents(data: Data, parents: list[Data]) -> Data:
-    data = copy.copy(data)
+    data, new = copy.copy(data), dict(zip(map(id, data.parents), parents, strict=True))
+    if hasattr(data, "_parents_structure"):  # a mix reads these
+        data._parents_structure = jax.tree.map(lambda old: new[id(old)], data._parents_structure)
     data._parents = tuple(parents)
     if not all(map(operator.is_, data.parents, parents)):
         warnings.warn("With this release of grain, epochs may not be shuffled as documented.", stacklevel=1)

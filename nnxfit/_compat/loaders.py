@@ -14,12 +14,17 @@ def with_own_workers(loader: Data) -> Data:
 
 
 def splits_a_shuffle(stream: Data) -> bool:
-    """Whether a Hugging Face stream has a `take` or `skip` after a `shuffle`."""
+    """Whether a Hugging Face stream is cut by position in an order that `set_epoch` would change.
 
-    def search(step: Data, is_cut: bool) -> bool:
+    `take` and `skip` keep the order of the shards below them, but not that of a shuffle. A filter keeps neither.
+    """
+
+    def search(step: Data, is_cut: bool, is_filtered: bool) -> bool:
         name = type(step).__name__
-        is_cut = is_cut or name.startswith(("Take", "Skip"))
+        is_cut, is_filtered = is_cut or name.startswith(("Take", "Skip")), is_filtered or name.startswith("Filtered")
+        if (is_cut and "Shuffled" in name) or (is_filtered and getattr(step, "with_indices", False)):
+            return True
         inner = [*getattr(step, "ex_iterables", ()), getattr(step, "ex_iterable", None)]
-        return (is_cut and "Shuffled" in name) or any(search(each, is_cut) for each in inner if each is not None)
+        return any(search(each, is_cut, is_filtered) for each in inner if each is not None)
 
-    return search(getattr(stream, "_ex_iterable", None), False)
+    return search(getattr(stream, "_ex_iterable", None), False, False)

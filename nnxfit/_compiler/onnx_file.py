@@ -71,6 +71,14 @@ def _inline(program: PyTree, *arguments: Leaf) -> list[Leaf]:
             low >= 0 and high >= 0 and not inner for low, high, inner in params["padding_config"]
         ):
             results = [_pad(operands[0], operands[1], params["padding_config"])]
+        elif name == "round" and params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO:
+            results = [_round_away(operands[0])]
+        elif name == "convert_element_type" and _saturates(operands[0], params["new_dtype"]):
+            limits = np.iinfo(params["new_dtype"])
+            within = lax.min(lax.max(operands[0], np.float32(limits.min)), np.float32(min(limits.max, 2**31 - 128)))
+            results = [eqn.primitive.bind(within, **params)]
+        elif name == "dynamic_slice":
+            results = [eqn.primitive.bind(operands[0], *_clamped(operands, params["slice_sizes"]), **params)]
         else:
             results = eqn.primitive.bind(*operands, **{key: _flat_bodies(value) for key, value in params.items()})
             results = results if eqn.primitive.multiple_results else [results]
@@ -82,6 +90,27 @@ def _flat_bodies(param: object) -> object:
     if type(param) is tuple:
         return tuple(map(_flat_bodies, param))
     return _flattened(param) if isinstance(param, core.ClosedJaxpr) else param
+
+
+def _round_away(x: jax.Array) -> jax.Array:
+    """ONNX rounds a tie to the even number."""
+    whole = lax.floor(size := lax.abs(x))
+    return lax.sign(x) * (whole + (size - whole >= 0.5).astype(x.dtype))
+
+
+def _saturates(x: Leaf, dtype: np.dtype) -> bool:
+    """A float that an integer type cannot hold gives the nearest that it can in XLA, and wraps around in ONNX."""
+    return jax.numpy.result_type(x) == np.float32 and np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize <= 4
+
+
+def _clamped(operands: Sequence[Leaf], sizes: Shape) -> list[Leaf]:
+    """XLA moves a slice that starts outside the array into it. In ONNX, a negative start counts from the end."""
+    x, *starts = operands
+    clamped = []
+    for start, full, size in zip(starts, x.shape, sizes, strict=False):
+        kind, room = jax.numpy.result_type(start).type, full - size
+        clamped.append(lax.min(lax.max(start, kind(0)), kind(room)) if isinstance(room, int) else start)
+    return [*clamped, *starts[x.ndim :]]
 
 
 def _max_pool(x: jax.Array, window: Shape, strides: Shape, padding: Sequence[tuple[int, int]]) -> jax.Array:

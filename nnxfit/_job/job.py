@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from nnxfit._base import class_names
 from nnxfit._base.checks import brief
 from nnxfit._base.task import Task
 from nnxfit._base.text import some
@@ -93,9 +94,14 @@ class Planner:
         self._model, self._layout, self._batch_size, self._said = model, layout, batch_size, said
         self._as_it_is = BatchReader(said.task)
 
-    def open(self, data: Data, name: str, *, labelled: bool, seed: int | None = None) -> Source:
+    def open(
+        self, data: Data, name: str, *, labelled: bool, augmented: bool = False, seed: int | None = None
+    ) -> Source:
         """Opens a data set: for a default step if `labelled`, and otherwise for the user's own code."""
-        return open_source(data, name, self._batch_size, self._for_call if labelled else self._as_it_is, seed)
+        reader = self._for_call if labelled else self._as_it_is
+        if augmented:  # `augment` gets the data's own structure, and the default step what it returns
+            reader = BatchReader(self._said.task, tables=self._for_call.tables)
+        return open_source(data, name, self._batch_size, reader, seed)
 
     def describe(self, training: Training | None, sets: Sequence[Scored], loss_fn: LossFunction | None) -> Job:
         step, wrt = (training.train_step, training.wrt) if training else (None, ...)
@@ -110,9 +116,13 @@ class Planner:
             )
         uses = [use for use, _ in functions]
         _require_same_classes([use.source for use in uses])
+        for use in uses:
+            class_names.compare(self._model, use.source.classes, use.source.name, trains=use.trains)
 
         tracer = Tracer(self._model, self._layout, lambda model: set_train_mode(model, wrt))
         labelled = [use for use, function in functions if (is_supervised if use.trains else function is None)]
+        for use in labelled:
+            self._for_call.check_images(use.first)
         described = self._describe_labelled(tracer, labelled, step, loss_fn)
         main, others = uses[0].source, [pair for pair in functions if pair[0].source not in described]
         own = own_steps.describe(tracer, self._said, others, described[main].head if main in described else None)

@@ -213,6 +213,7 @@ def _train(plan: Plan, settings: Settings, signals: Signals, stopwatch: Stopwatc
         ckpt_dir=store.ckpt_dir,
         log_dir=store.log_dir,
         hparams=copy.deepcopy(store.record.hparams or {}),
+        classes=copy.copy(store.record.classes),
         best=best,
     )
     run = view_of(state)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 from flax import nnx
 
+from nnxfit._base import class_names
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.period import Period, parts
 from nnxfit._base.text import counted, some
@@ -67,8 +68,15 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
         model, layout, settings.batch_size, Declaration.of(model, settings.task, wants_accuracy=wants_accuracy)
     )
     is_supervised = train_step is None or isinstance(train_step, NaturalStep)
-    source = planner.open(train_ds, "train_ds", labelled=is_supervised and not settings.augment, seed=settings.seed)
+    source = planner.open(
+        train_ds,
+        "train_ds",
+        labelled=is_supervised,
+        augmented=is_supervised and bool(settings.augment),
+        seed=settings.seed,
+    )
     _check_length(source, until)
+    class_names.give_to(model, source.classes if is_supervised else ())
     is_ours, steps = is_supervised or isinstance(train_step, GradientStep), _total_steps(source, until)
     _warn_of_rare_scores(settings, source, steps)
     if optimizer is None:

@@ -45,6 +45,7 @@ class RunState:
     ckpt_dir: Path | None = None
     log_dir: Path | None = None
     hparams: dict[str, Json] = field(default_factory=dict)
+    classes: list[str] | None = None
     timing: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, Metric] = field(init=False)
     best: BestModels | BestModel | None = None  # their owner while the run is going, and afterwards its last word
@@ -84,6 +85,7 @@ class Run:
         status: "running", "finished", "stopped" (early), "pruned" (by Optuna), "interrupted", "diverged" or "failed".
             From `load_run`, it may also be "killed".
         hparams: those given to `fit`, as nested plain data.
+        classes: the names of the classes, where the training data or the model has them, and otherwise None.
         ckpt_dir: this run's own folder of checkpoints, or None.
         log_dir: this run's own folder of logs, or None.
         timing: the seconds that this call of `fit` spent on each activity.
@@ -102,6 +104,7 @@ class Run:
     epoch = _Shown[int]()
     metrics = _Shown[dict[str, Metric]]()
     hparams = _Shown[dict[str, Json]]()
+    classes = _Shown[list[str] | None]()
     status = _Shown[str]()
     ckpt_dir = _Shown[Path | None]()
     log_dir = _Shown[Path | None]()
@@ -257,6 +260,7 @@ def load_run(path: PathLike) -> Run:
         ckpt_dir=stored.ckpt_dir,
         log_dir=stored.log_dir,
         hparams=stored.hparams() or {},
+        classes=stored.record.classes,
         best=stored.best(),
     )
     return view_of(state)

@@ -35,6 +35,10 @@ class Pending(NamedTuple):
     dtype: np.dtype
     read: Callable[[], np.ndarray]
 
+    @staticmethod
+    def of(array: np.ndarray) -> "Pending":
+        return Pending(array.shape, array.dtype, lambda: array)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -65,13 +69,14 @@ def save(
 
     def commit() -> None:
         for name, content in settings.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(content, encoding="utf-8")
         if len(shards) > 1:
             places = {array: name for name, shard in zip(names, shards, strict=True) for array in shard}
             index = {"metadata": {"total_size": sum(each.nbytes for each in arrays.values())}, "weight_map": places}
             (draft / (stem + INDEX_SUFFIX)).write_text(json.dumps(index, indent=2) + "\n")
             (draft / _HAS_SHARDS).touch()
-        for path in (*draft.iterdir(), draft):
+        for path in (*draft.rglob("*"), draft):
             files.sync(path)
         draft.rename(folder / _COMMITTED)
         finish(folder)
@@ -120,7 +125,7 @@ def finish(folder: Path) -> None:
     committed = folder / _COMMITTED
     if committed.is_symlink() or not committed.is_dir():
         return
-    names = files.names_in(committed)
+    names = files.files_under(committed)
     configs = [name for name in names if name in ("config.json", "adapter_config.json")]
     # Another library must never find new weights with an old config that they seem to fit.
     for name in configs:
@@ -128,6 +133,7 @@ def finish(folder: Path) -> None:
             if (folder / name).read_bytes() != (committed / name).read_bytes():
                 (folder / name).unlink()
     for name in sorted(set(names) - {*configs, _HAS_SHARDS}, key=lambda name: not _SHARD.fullmatch(name)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (committed / name).replace(folder / name)
     if "config.json" in configs:
         wanted = [_INDEX, *tensor_files.parts(folder / _INDEX)] if _HAS_SHARDS in names else [_WHOLE]

@@ -9,7 +9,7 @@ from flax import nnx
 
 from nnxfit._base import devices
 from nnxfit._base.graph import KeyPath, by_path
-from nnxfit._types import Leaf
+from nnxfit._types import Leaf, Shape
 from nnxfit._weights.tensor_files import checksum
 
 _ATTRIBUTE = "_origin"
@@ -24,12 +24,14 @@ class Origin:
         revision: its commit on the Hub.
         files: the name and the text of config.json and of the other settings that go with the weights.
         fingerprints: of each array as the base model's files have it.
+        spare: the name, the shape and the float32 bytes of each saved array that is only kept to be saved again.
     """
 
     name: str
     revision: str | None
     files: tuple[tuple[str, str], ...]
     fingerprints: tuple[tuple[KeyPath, int], ...]
+    spare: tuple[tuple[str, Shape, bytes], ...]
 
     def __repr__(self) -> str:
         return f"Origin({self.name!r}, revision={self.revision!r})"

@@ -1,6 +1,6 @@
 """Batching, splitting, data set readers and augmentation."""
 
-from nnxfit.data._augment import mirror, mixup, shift
+from nnxfit.data._augment import mirror, mixup, random_resized_crop, shift
 from nnxfit.data._batches import Batches
 from nnxfit.data._datasets import load, read_idx
 from nnxfit.data._images import image_folder
@@ -15,6 +15,7 @@ __all__ = [
     "mirror",
     "mixup",
     "own_share",
+    "random_resized_crop",
     "read_idx",
     "same_everywhere",
     "shift",

@@ -1,10 +1,15 @@
 """Augmentation that runs on the device, inside the step."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nnxfit._base import checks
 from nnxfit._base.devices import unsplit
+
+_CROP_DRAWS = 10
 
 
 def mirror(key: jax.Array, images: jax.Array) -> jax.Array:
@@ -55,6 +60,69 @@ def shift(key: jax.Array, images: jax.Array, pixels: int = 4) -> jax.Array:
         return jax.lax.dynamic_slice(image, (corner[0], corner[1], *[0] * channels), images.shape[1:])
 
     return jax.vmap(crop)(padded, corners)
+
+
+def random_resized_crop(
+    key: jax.Array,
+    images: jax.Array,
+    size: int | tuple[int, int],
+    *,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+) -> jax.Array:
+    """Cuts a random part out of each image, and resizes it bilinearly, with antialiasing.
+
+    As in torchvision, it takes the first of ten draws that fits, and if none does, the largest part in the centre.
+
+    Args:
+        key: a random key, such as `clock.key`.
+        images: a batch shaped (N, H, W) or (N, H, W, C).
+        size: the size of the result: one number for a square, or `(height, width)`.
+        scale: the part's share of the image's area is uniform between these two.
+        ratio: the logarithm of the part's width over its height is uniform between those of these two.
+
+    Returns:
+        The parts, with the images' dtype. Integers are rounded.
+
+    >>> from nnxfit.data import random_resized_crop
+    >>> crops = jax.eval_shape(lambda: random_resized_crop(jax.random.key(0), np.ones((2, 9, 9, 3), "uint8"), 4))
+    >>> crops.shape, crops.dtype.name
+    ((2, 4, 4, 3), 'uint8')
+    """
+    _check_images(images := jnp.asarray(images))
+    sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+    wanted, whole = [checks.whole("size", side) for side in sides], np.array(images.shape[1:3], np.float32)
+    scale, ratio = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
+    area_key, ratio_key, place_key = jax.random.split(key, 3)
+    draws = (len(images), _CROP_DRAWS, 1)
+    area = whole.prod() * jax.random.uniform(area_key, draws, minval=scale[0], maxval=scale[1])
+    wideness = jax.random.uniform(ratio_key, draws, minval=math.log(ratio[0]), maxval=math.log(ratio[1]))
+    drawn = jnp.maximum(jnp.round(jnp.sqrt(area * jnp.exp(jnp.concatenate([-wideness, wideness], -1)))), 1)
+    fits = (drawn <= whole[None, None]).all(-1, keepdims=True)
+    central = np.minimum(whole, np.round([whole[1] / ratio[0], whole[0] * ratio[1]]).clip(1), dtype=np.float32)[None]
+    parts = jnp.where(fits.any(1), jnp.take_along_axis(drawn, fits.argmax(1, keepdims=True), 1)[:, 0], central)
+    place = jnp.where(fits.any(1), jax.random.uniform(place_key, parts.shape), 0.5)
+    corners = jnp.minimum(jnp.floor(place * (whole[None] - parts + fits.any(1))), whole[None] - parts)
+
+    rows, columns = (_resampling(corners[:, i], parts[:, i], wanted[i], images.shape[1 + i]) for i in (0, 1))
+    resized = jnp.einsum("nrh,nhw...->nrw...", rows, images, precision="highest")
+    resized = jnp.einsum("ncw,nrw...->nrc...", columns, resized, precision="highest")
+    return (resized if jnp.issubdtype(images.dtype, jnp.inexact) else resized.round()).astype(images.dtype)
+
+
+def _resampling(start: jax.Array, length: jax.Array, size: int, whole: int) -> jax.Array:
+    """For each image, the matrix that resizes the pixels from `start` to `start + length` along one axis to `size`."""
+    step, pixels = (length / size)[:, None, None], jnp.arange(whole)[None, None] + 0.5 - start[:, None, None]
+    distances = jnp.abs(pixels - (jnp.arange(size)[None, :, None] + 0.5) * step) / jnp.maximum(step, 1)
+    weights = jnp.maximum(1 - distances, 0) * ((pixels > 0) & (pixels < length[:, None, None]))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _range(name: str, ends: tuple[float, float], most: float) -> tuple[float, float]:
+    if np.shape(ends) != (2,) or not 0 < ends[0] <= ends[1] <= most:
+        limit = f" and at most {most}" * (most < math.inf)
+        raise ValueError(f"{name} must be (least, most), both above 0{limit}, got {ends!r:.80}.")
+    return ends
 
 
 def mixup(

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import jax
@@ -18,7 +18,7 @@ from nnxfit.data import _padding
 from nnxfit.data._fields import Batch, common_length, map_columns, stack
 from nnxfit.data._packing import Packing
 from nnxfit.data._padding import Pad, Padding
-from nnxfit.data._reader import BatchReader, NotConverted, is_column, to_numpy
+from nnxfit.data._reader import BatchReader, NotConverted, is_column, is_table, to_numpy
 
 DEFAULT_BATCH_SIZE = 128
 _READ_AT_ONCE = 256
@@ -40,6 +40,8 @@ class Batches:
         pack: fills rows of this many tokens with whole examples, which are dicts with `input_ids`. `batch_size` then
             counts rows. A batch also has `segments`, which numbers a row's examples from 1, `position_ids`,
             `attention_mask` and labels. The model must take `segments`.
+        weights: a number for each example. Each epoch then draws as many examples as there are, with replacement and
+            in proportion to these. Scoring ignores them.
 
     >>> from nnxfit.data import Batches
     >>> batches = Batches((np.arange(5), np.arange(5) % 2), batch_size=2, shuffle=False)
@@ -61,10 +63,13 @@ class Batches:
         drop_remainder: bool = False,
         pad: bool | Mapping[Hashable, float] = False,
         pack: int | None = None,
+        weights: Sequence[float] | np.ndarray | None = None,
     ) -> None:
         self._batcher = Batcher(
             data, batch_size, shuffle=shuffle, seed=seed, drop_remainder=drop_remainder, pad=pad, pack=pack
         )
+        if weights is not None:
+            self._batcher.draw_by(weights)
 
     @property
     def batch_size(self) -> int:
@@ -126,13 +131,17 @@ class Batcher:
         self._reader = BatchReader()
         self.examples: Data = None
         self.arrays: PyTree = None
+        self._table: Data = None  # only a job knows which of its columns holds the labels
         self.padding: Padding | None = None
         self.packing: Packing | None = None
+        self.chances: np.ndarray | None = None  # for each example, the sum of the weights up to it
+        self.stream: tuple[int, ...] = ()  # tells the draws of processes apart, where each has a share
         self.filtered = grain_epochs.is_filtered(data)
         refuse_splits(data)
         if (pad is not False or pack is not None) and is_fields(data):
-            data = Rows(dict(data) if instance_of(data, "pandas", "DataFrame") else data)
+            data = Rows(dict(data) if is_table(data) else data)
         if is_whole_set(data) or may_be_whole_set(data):
+            self._table = data if is_table(data) else None
             self.arrays = BatchReader().whole_set(data)
             self._count = common_length(self.arrays)
         elif is_indexable(data) and not isinstance(data, str | bytes):
@@ -155,6 +164,19 @@ class Batcher:
             )
         if pad is not False and pack is None:
             self.padding = Padding.of(self._read_all(), pad, self.batch_size)
+
+    def draw_by(self, weights: Sequence[float] | np.ndarray) -> None:
+        if self.packing or self.filtered or not self.shuffle:
+            raise ValueError("weights draws examples at random, so it cannot go with shuffle=False, pack= or a filter.")
+        values = np.asarray(weights)
+        if values.shape != (self.size,) or values.dtype.kind not in "biuf":
+            raise ValueError(
+                f"weights needs a number for each of the {self.size} examples, got {values.dtype} of shape "
+                f"{values.shape}. For balanced classes, pass 1 / np.bincount(labels)[labels]."
+            )
+        self.chances = values.cumsum(dtype=np.float64)
+        if not ((values >= 0).all() and 0 < self.chances[-1] < np.inf):
+            raise ValueError("weights must be finite and not negative, and some must be above 0.")
 
     @property
     def size(self) -> int:
@@ -184,7 +206,12 @@ class Batcher:
         if not self.shuffle:
             return np.arange(self.size)
         # RandomState, unlike Generator, promises the same stream in every NumPy release.
-        return np.random.RandomState([self.seed or 0, epoch]).permutation(self.size)
+        random = np.random.RandomState([self.seed or 0, epoch, *self.stream])
+        if self.chances is None:
+            return random.permutation(self.size)
+        drawn = self.chances.searchsorted(random.random_sample(self.size) * self.chances[-1], "right")
+        # An example that is drawn twice is to be transformed in two ways, so its number holds its place too.
+        return drawn + self.size * np.arange(self.size) if isinstance(self.examples, Seeded) else drawn
 
     def take(self, indices: np.ndarray, epoch: int = 1) -> PyTree:
         if self.examples is None:
@@ -213,6 +240,10 @@ class Batcher:
     def _read(self, indices: np.ndarray, epoch: int) -> Iterable[RawItem]:
         if grain_epochs.is_map(self.examples):
             return (example for example in grain_epochs.read(self.examples, indices, epoch) if example is not None)
+        if isinstance(self.examples, Seeded):
+            return self.examples.read(
+                indices % self._count, [(self.seed or 0, epoch, i, *self.stream) for i in indices.tolist()]
+            )
         return read_many(self.examples, indices.tolist())
 
     def _grouped(self, examples: Iterable[RawItem]) -> Iterator[PyTree]:
@@ -229,7 +260,7 @@ class Batcher:
         adapted.drop_remainder = self.drop_remainder and not whole
         adapted.seed = seed if self.seed is None else self.seed
         if self.arrays is not None:
-            adapted.arrays = reader.batch(self.arrays)
+            adapted.arrays = reader.batch(self.arrays) if self._table is None else reader.whole_set(self._table)
         if self.padding is not None:  # `predict` joins the batches' outputs, so they need one shape
             adapted.padding = self.padding.for_reader(reader, self.batch_size, one_shape=whole)
         if self.packing is not None:
@@ -241,6 +272,16 @@ class Batcher:
 
 class Examples:
     """A data set of ours. Its items are known to be examples, so `fit` needs no `batch_size`."""
+
+
+class Seeded(Examples):
+    """Examples that may be changed at random when they are read."""
+
+    def read(self, indices: np.ndarray, seeds: Sequence[tuple[int, ...] | None]) -> list[RawItem]:
+        raise NotImplementedError
+
+    def warn_of_randomness(self, name: str, *, trains: bool) -> None:
+        raise NotImplementedError
 
 
 class Rows(Examples):

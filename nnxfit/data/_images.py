@@ -1,11 +1,12 @@
-"""A folder of images for each class."""
+"""Folders of images as data sets."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,58 +15,85 @@ from PIL import Image, ImageOps
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.text import counted, printable, some
-from nnxfit.data._batches import Examples
+from nnxfit.data._batches import Seeded
+from nnxfit.data._image_files import SUFFIXES, decode
 
-Transform = Callable[[Image.Image], Image.Image | np.ndarray]
+Transform = Callable[..., Image.Image | np.ndarray]  # of an image, and perhaps a generator
 
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-)
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
 _SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
-_MOST_PIXELS = 2**26
 _MOST_DEPTH = 16
 _MOST_THREADS = 16
+_IMAGES_READ_TWICE = 16
 
 
 @dataclass(frozen=True, eq=False)
-class ImageFolder(Examples):
-    """Examples `{"image": ..., "label": ...}`. A label is a position in `classes`."""
+class ImageFolder(Seeded):
+    """Examples `{"image": ..., "label": ...}`. A label is a position in `classes`, if the folder has labels."""
 
     classes: list[str]
     paths: list[str] = field(repr=False)
-    labels: np.ndarray = field(repr=False)
+    labels: np.ndarray | None = field(repr=False)
     transform: Transform = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        image = _decode(self.paths[index])
-        return {"image": np.asarray(self.transform(image)), "label": self.labels[index]}
+        return self._example(index, None)
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, np.ndarray]]:
+        return self.read(np.array(indices, int), [None] * len(indices))
+
+    def read(self, indices: np.ndarray, seeds: Sequence[tuple[int, ...] | None]) -> list[dict[str, np.ndarray]]:
         # Pillow decodes and resizes outside Python's lock. A thread gets many images, since small ones are quick.
-        parts = np.array_split(indices, max(min(os.cpu_count() or 1, _MOST_THREADS, len(indices)), 1))
+        parts = np.array_split(range(len(indices)), max(min(os.cpu_count() or 1, _MOST_THREADS, len(indices)), 1))
         with ThreadPoolExecutor(len(parts)) as pool:
-            return [example for part in pool.map(lambda part: [self[i] for i in part], parts) for example in part]
+            found = pool.map(lambda part: [self._example(indices[i], seeds[i]) for i in part], parts)
+            return [example for part in found for example in part]
+
+    def _example(self, index: int, seed: tuple[int, ...] | None) -> dict[str, np.ndarray]:
+        image, generator = decode(self.paths[index]), self._generator_argument
+        drawn = {generator: np.random.default_rng(seed)} if generator else {}
+        example = {"image": np.asarray(self.transform(image, **drawn))}
+        return example if self.labels is None else example | {"label": self.labels[index]}
+
+    @cached_property
+    def _generator_argument(self) -> str | None:
+        """The transform's argument `rng`, or else its second, if that has no default."""
+        try:
+            _, *others = inspect.signature(self.transform).parameters.values()
+        except ValueError:  # it has no signature to read
+            return None
+        named = [each for each in others if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        return next(
+            (each.name for each in named if each.default is each.empty or (each.name, each.default) == ("rng", None)),
+            None,
+        )
+
+    def warn_of_randomness(self, name: str, *, trains: bool) -> None:
+        if self.transform is np.asarray or getattr(self.transform, "func", None) is ImageOps.fit:
+            return
+        rows = np.linspace(0, len(self) - 1, _IMAGES_READ_TWICE).astype(int)
+        one, other = (self.read(rows, [(i, 0 if trains else n) for i in range(len(rows))]) for n in (0, 1))
+        if all(np.array_equal(a["image"], b["image"], equal_nan=True) for a, b in zip(one, other, strict=True)):
+            return
+        _warn(
+            f"The transform of {name} is random, and has no seed, so the run neither repeats nor resumes bit for bit. "
+            "Write it as transform(image, rng), and draw from that NumPy generator."
+            if trains
+            else f"The transform of {name} is random, so its results are not those of the images as they are. Give "
+            "only the training part that transform, with train.with_transform(...)."
+        )
+
+    def with_transform(self, transform: Transform) -> "ImageFolder":
+        """The same examples with another transform."""
+        return replace(self, transform=_transform(None, transform))
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "ImageFolder":
         """The examples at these positions."""
-        return replace(self, paths=[self.paths[i] for i in indices], labels=self.labels[np.asarray(indices, int)])
+        labels = None if self.labels is None else self.labels[np.asarray(indices, int)]
+        return replace(self, paths=[self.paths[i] for i in indices], labels=labels)
 
 
 def image_folder(
@@ -74,6 +102,7 @@ def image_folder(
     *,
     transform: Transform | None = None,
     classes: Sequence[str] | None = None,
+    labelled: bool = True,
 ) -> ImageFolder:
     """Opens a folder of images as a data set. Several threads decode the images when they are read.
 
@@ -82,13 +111,15 @@ def image_folder(
         size: one number for a square, or `(height, width)`. Each image is scaled to cover that size, and then cropped
             at its centre.
         transform: replaces `size`. A function from an upright RGB PIL image to an image or an array, such as the
-            `preprocessing` of a pretrained model. Without `size` or `transform`, images keep their own sizes.
+            `preprocessing` of a pretrained model. Without `size` or `transform`, images keep their own sizes. A random
+            one is `transform(image, rng)`, and gets a NumPy generator that follows from the run's seed and the epoch.
         classes: the class names in the order of their labels. None means the subfolders' names, sorted. For a
             validation folder, pass the training set's `classes`.
+        labelled: False reads all images in the folder and below it, with no labels, for `predict`.
 
     Returns:
         Examples `{"image": uint8 (height, width, 3), "label": int32}`, with `len`, indexing, and the attributes
-        `classes`, `paths` and `labels`.
+        `classes`, `paths` and `labels`. `with_transform(transform)` gives the same examples with another transform.
 
     >>> import os
     >>> from PIL import Image
@@ -104,12 +135,21 @@ def image_folder(
     if not root.is_dir():
         raise FileNotFoundError(f"path must be a folder with a folder of images for each class, got {str(path)!r}.")
     transform = _transform(size, transform)
+    if not labelled:
+        if classes is not None:
+            raise ValueError("An unlabelled folder has no classes. Leave classes out.")
+        found = list(_files(root))
+        _warn_of_other_files(found)
+        if not (paths := [file for file in found if file.lower().endswith(SUFFIXES)]):
+            raise ValueError(f"{printable(root)} has no file that ends in {some(SUFFIXES, len(SUFFIXES))}.")
+        return ImageFolder(classes=[], paths=paths, labels=None, transform=transform)
     folders = {folder.name: list(_files(folder)) for folder in _folders(root)}
-    images = {name: [file for file in files if file.lower().endswith(_SUFFIXES)] for name, files in folders.items()}
+    images = {name: [file for file in files if file.lower().endswith(SUFFIXES)] for name, files in folders.items()}
     if not any(images.values()):
         raise ValueError(
             f"{printable(root)} has no folder with images in it. Expected a folder for each class, as in "
-            f"{printable(root.name)}/cat/1.jpg, and files that end in {some(_SUFFIXES, len(_SUFFIXES))}."
+            f"{printable(root.name)}/cat/1.jpg, and files that end in {some(SUFFIXES, len(SUFFIXES))}. For a folder "
+            "without classes, pass labelled=False."
         )
     if classes is None and _holds_splits(root):
         raise ValueError(
@@ -119,9 +159,8 @@ def image_folder(
     if classes is None:
         _warn_of_classes(root, images)
     names = list(folders) if classes is None else _given_classes(root, classes, images)
-    loose = [entry.path for entry in _entries(root) if entry.name.lower().endswith(_SUFFIXES) and not entry.is_dir()]
-    if others := [file for files in folders.values() for file in files if not file.lower().endswith(_SUFFIXES)]:
-        _warn(f"Left out {counted(len(others), 'file')} without an image extension: {some(others, 3)}.")
+    loose = [entry.path for entry in _entries(root) if entry.name.lower().endswith(SUFFIXES) and not entry.is_dir()]
+    _warn_of_other_files([file for files in folders.values() for file in files])
     if loose:
         _warn(f"Left out {counted(len(loose), 'image')} in no class's folder: {some(loose, 3)}.")
     listed = [images.get(name, []) for name in names]
@@ -141,29 +180,6 @@ def _transform(size: int | tuple[int, int] | None, transform: Transform | None) 
         return np.asarray
     height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     return partial(ImageOps.fit, size=(checks.whole("size", width), checks.whole("size", height)))
-
-
-def _decode(path: str) -> Image.Image:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > _MOST_PIXELS:
-                raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is {_MOST_PIXELS:,}")
-            return _as_rgb(ImageOps.exif_transpose(image))
-    except Exception as error:  # Pillow's decoders fail in many ways
-        raise ValueError(
-            f"Cannot read the image {printable(path)}: {error}. Replace the file, or remove it."
-        ) from error
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
-            raise ValueError("its 32-bit pixels have no known range, so it must be saved with 8 or 16 bits")
-        image = Image.fromarray(np.round(values / 257).astype(np.uint8))
-    if image.has_transparency_data:  # the colours below transparent pixels are arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -192,9 +208,15 @@ def _given_classes(root: Path, classes: Sequence[str], images: dict[str, list[st
     names = list(classes)
     if isinstance(classes, str) or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"classes must be a list of different folder names, got {classes!r:.120}.")
-    if unknown := [repr(name) for name, files in images.items() if files and name not in names]:
+    known = set(names)
+    if unknown := [repr(name) for name, files in images.items() if files and name not in known]:
         raise ValueError(f"{printable(root)} has folders that are not in classes: {some(unknown)}. Add or move them.")
     return names
+
+
+def _warn_of_other_files(files: list[str]) -> None:
+    if others := [file for file in files if not file.lower().endswith(SUFFIXES)]:
+        _warn(f"Left out {counted(len(others), 'file')} without an image extension: {some(others, 3)}.")
 
 
 def _warn_of_classes(root: Path, images: dict[str, list[str]]) -> None:

@@ -3,7 +3,8 @@
 import collections
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import jax
@@ -11,16 +12,18 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._compat import grain_epochs
+from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
-from nnxfit.data._batches import Batcher
+from nnxfit.data._batches import Batcher, Seeded
 from nnxfit.data._blocks import Block, Destination
-from nnxfit.data._fields import BatchSpec, spec_of
+from nnxfit.data._fields import BatchSpec, label_key, spec_of
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import BatchReader
 from nnxfit.data._source import Cursor, Source
 
 _BYTES_READ_AT_ONCE = 2**24
+_UNEVEN_SHARES = 0.1  # by how much the chance of a draw may be off
 
 
 class IndexedExamples(Source):
@@ -32,7 +35,11 @@ class IndexedExamples(Source):
         super().__init__(name, reader, batches.examples if trains else None, is_share)
         self._data, self.arrays, self._batch_size = batches, batches.arrays, batches.batch_size
         self.in_memory = self.arrays is not None or isinstance(batches.examples, list | tuple)
-        self.classes = batches.examples.classes if isinstance(batches.examples, ImageFolder) else ()
+        self.classes = _class_names(batches.examples, reader)
+        if isinstance(batches.examples, Seeded):
+            batches.examples.warn_of_randomness(name, trains=trains)
+        if batches.chances is not None and not trains:
+            reader.warn_once(f"The weights of {name} are for training. It is read once through, each example alike.")
         if batches.size >= sys.maxsize:  # how grain says it
             raise ValueError(f"{name} repeats for ever and cannot be shuffled. Batch it with its own .batch().")
 
@@ -40,11 +47,14 @@ class IndexedExamples(Source):
         self._compares &= batches.filtered
         if batches.padding and cluster.several() and (self.shares > 1 or _shares.differ([batches.padding.lengths])):
             batches.padding = batches.padding.shared()
+        if trains and cluster.several():
+            self._agree_on_draws()
         self.padding = batches.padding or batches.packing
         batches.batch_size = self._local_size(batches.batch_size)
         vars(self).pop("first", None)  # a sample was batched for all processes
         self.steps = None if batches.filtered else max(cluster.gather(len(batches)))
         self._examples = sum(cluster.gather(batches.size)) if self.shares > 1 else batches.size
+        self._all_weights = cluster.gather(self._weights)[0]
         self._tokens = max(cluster.gather(int(batches.packing.lengths.sum()))) if batches.packing else 0
 
     @cached_property
@@ -69,12 +79,13 @@ class IndexedExamples(Source):
         sizes = {"batch size": self._batch_size, "data length": self._examples, "shuffle seed": order}
         packing = self._data.packing
         packed = {"packed length": packing.length, "packed tokens": self._tokens} if packing else {}
-        return super().describe() | sizes | packed
+        drawn = {} if self._data.chances is None else {"checksum of the weights": self._all_weights}
+        return super().describe() | sizes | packed | drawn
 
     def indices(self, cursor: Cursor) -> np.ndarray | None:
         if self.shares > 1 or self._data.filtered or self._data.packing:
             return None
-        return self._data.order(cursor.epoch)[cursor.batches * self._batch_size :][: self._batch_size]
+        return self._data.order(cursor.epoch)[cursor.batches * self._batch_size :][: self._batch_size] % self._data.size
 
     def read_through(self) -> Iterator[PyTree]:
         if self.arrays is None:
@@ -84,6 +95,25 @@ class IndexedExamples(Source):
         rows = max(_BYTES_READ_AT_ONCE // max(widest, 1), 1)
         for start in range(0, self._data.size, rows):
             yield jax.tree.map(lambda array, start=start: array[start : start + rows], self.arrays)
+
+    def _agree_on_draws(self) -> None:
+        data = self._data
+        cluster.require_equal({f"whether {self.name} has weights": data.chances is not None})
+        if self.shares == 1:
+            cluster.require_equal({f"the weights of {self.name}": self._weights})
+        elif data.chances is not None:
+            data.stream = (jax.process_index(),)
+            totals, sizes = np.transpose(cluster.gather([float(data.chances[-1]), data.size]))
+            if np.abs(np.log(totals / sizes * sizes.sum() / totals.sum())).max() > _UNEVEN_SHARES:
+                raise ValueError(
+                    f"Each process draws from its own share of {self.name}, and the shares' mean weights differ: "
+                    f"{(totals / sizes).round(6).tolist()}. The draws would not follow the weights. Give every process "
+                    "all the data, or make the shares alike, as by taking every n-th example of each class."
+                )
+
+    @property
+    def _weights(self) -> int | None:
+        return None if self._data.chances is None else zlib.crc32(self._data.chances.tobytes())
 
     def _differs(self) -> bool:
         if _shares.differ([np.array(self._data.size)]):
@@ -135,6 +165,15 @@ class IndexedExamples(Source):
             return [_blocks.gather(array, wanted, slots, dtype) for array, dtype in fields]
 
         return read
+
+
+def _class_names(examples: Data, reader: BatchReader) -> Sequence[str]:
+    if isinstance(examples, ImageFolder):
+        return examples.classes
+    if not instance_of(examples, "datasets", "Dataset"):
+        return ()
+    feature = examples.features.get(label_key(examples.features, reader.task and reader.task.labels))
+    return getattr(getattr(feature, "feature", feature), "names", ())  # a ClassLabel, or a list of them
 
 
 class IndexedBatches(Source):

@@ -13,6 +13,7 @@ from nnxfit._base.text import some
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Leaf, PyTree, RawItem
 from nnxfit.data._fields import Batch
+from nnxfit.data._tables import Tables
 
 # A list of up to this many arrays may be a model's several inputs. A longer one holds a row for each example.
 _MOST_INPUTS = 8
@@ -23,12 +24,18 @@ class NotConverted(TypeError):
 
 
 class BatchReader:
-    """Keeps every numeric field, in the user's own structure. That is what a step of the user's gets."""
+    """Keeps every numeric field, in the user's own structure. That is what a step of the user's gets.
+
+    Args:
+        tables: takes a table apart into inputs and labels. Without it, a table is one array, unless the task names one
+            of its columns.
+    """
 
     needs_labels = False
 
-    def __init__(self, task: Task | None = None) -> None:
+    def __init__(self, task: Task | None = None, *, tables: Tables | None = None) -> None:
         self.task = task
+        self.tables = tables or (Tables(task.labels) if task and task.labels is not None else None)
         self._said: set[str] = set()
 
     def batch(self, item: RawItem) -> PyTree:
@@ -43,6 +50,8 @@ class BatchReader:
 
     def whole_set(self, data: RawItem) -> PyTree:
         """As `batch`, except that a field may be a list with a row for each example."""
+        if self.tables and is_table(data):
+            return self.batch(self.tables.fields(data))
         if not (listed := listed_fields(data)):
             return self.batch(data)
         if isinstance(data, Mapping):
@@ -101,6 +110,10 @@ def listed_fields(item: RawItem) -> set[Hashable]:
     shapes = (getattr(value, "shape", None) or (len(value),) for value in fields.values() if _has_rows(value))
     count = next(shapes, (None,))[0]
     return {key for key, rows in listed.items() if _holds_examples(rows, count)}
+
+
+def is_table(value: object) -> bool:
+    return instance_of(value, "pandas", "DataFrame")
 
 
 def is_array(value: object) -> bool:
@@ -178,7 +191,7 @@ def _to_arrays(value: RawItem, placed: bool = True) -> PyTree:
         return _from_torch(value)
     if hasattr(value, "toarray"):
         raise NotConverted(f"A sparse {type(value).__name__} cannot go to the device. Convert it: x = x.toarray().")
-    if instance_of(value, "pandas", "DataFrame"):
+    if is_table(value):
         return _from_table(value)
     if instance_of(value, "pandas", "Series"):
         return _from_series(value)

@@ -186,9 +186,9 @@ class EpochHooks:
         if any(splits_a_shuffle(part) for part, _ in self._counted):
             self._counted = []
             warnings.warn(
-                "train_ds is cut from a shuffled stream with take or skip. Another shuffle would move held-out "
-                "examples into it, so set_epoch is not called and every epoch has one order. To reshuffle, split "
-                "first and shuffle after.",
+                "train_ds is cut from a stream by position, with take, skip or a filter. A new order would move "
+                "held-out examples into it, so set_epoch is not called and every epoch has one order. To reshuffle, "
+                "split first and shuffle after.",
                 stacklevel=1,
             )
         self._on_begin, self._on_end = _hook(loader, "on_epoch_begin"), _hook(loader, "on_epoch_end")

@@ -96,6 +96,7 @@ class Decoder(nnx.Module):
     """Returns the logits of the next token at each position, or with classes, those of each text or each token."""
 
     classes: int | None
+    class_names: tuple[str, ...] | None = None
     task = CarriedTask["Decoder"](lambda model: USUAL["classes" if model.classes else "next_token"])
 
     def __init__(self, config: DecoderConfig, head: DecoderHead, *, remat: bool = False, rngs: nnx.Rngs) -> None:

@@ -25,7 +25,7 @@ from nnxfit.models._layers import require_ids
 _MOST_ROWS = 32  # prompts that are continued together
 _LEAST_LENGTH = 16
 # Settings of Transformers that change even greedy text, each with the value that changes nothing.
-_LACKING = {
+_LACKING: dict[str, Json] = {
     "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,

@@ -29,7 +29,8 @@ class BlockConfig:
         biases: which layers have one: "inputs" are the query, key and value, and "out" is attention's last layer.
         is_gated: whether the MLP multiplies its activation by a second projection.
         normalises_heads: whether each head's query and key go through a norm.
-        dropout: the rate after attention and after the MLP. None makes no such layer.
+        is_scaled: whether the outputs of attention and of the MLP are each multiplied by a learnt vector.
+        dropout: the rate after attention and after the MLP, where `drops_` says so. None makes no such layer.
     """
 
     width: int
@@ -44,8 +45,11 @@ class BlockConfig:
     biases: tuple[str, ...] = ("inputs", "out", "mlp")
     is_gated: bool = False
     normalises_heads: bool = False
+    is_scaled: bool = False
     attention_dropout: float = 0.0
     dropout: float | None = None
+    drops_attention: bool = True
+    drops_mlp: bool = True
 
     def new_norm(self, rngs: nnx.Rngs, width: int | None = None) -> nnx.LayerNorm | nnx.RMSNorm:
         if self.norm == "rms":
@@ -75,15 +79,16 @@ class Attention(nnx.MultiHeadAttention):
             config.width,
             config.head_width * config.heads if config.head_width else None,
             num_kv_heads=config.key_heads,
-            use_bias="inputs" in config.biases,
+            use_bias=bool({"inputs", "out"} & set(config.biases)),
             dropout_rate=config.attention_dropout,
             broadcast_dropout=False,
             decode=False,
             rngs=rngs,
         )
         self.window = window
-        if "out" not in config.biases:
-            self.out.bias, self.out.use_bias = None, False
+        for name, layer in (("inputs", self.query), ("inputs", self.key), ("inputs", self.value), ("out", self.out)):
+            if name not in config.biases:
+                layer.bias, layer.use_bias = None, False
         if config.normalises_heads:
             self.query_ln, self.key_ln = (config.new_norm(rngs, self.head_dim) for _ in range(2))  # type: ignore[assignment]
 
@@ -121,6 +126,14 @@ def _rotated(x: jax.Array, angles: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+class LayerScale(nnx.Module):
+    def __init__(self, width: int) -> None:
+        self.lambda1 = nnx.Param(jnp.ones(width))  # as Transformers names it
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * self.lambda1[...].reshape(*[1] * (x.ndim - 1), -1)
+
+
 class Block(nnx.Module):
     """Attention and an MLP, each with a norm and a skip connection."""
 
@@ -132,6 +145,10 @@ class Block(nnx.Module):
         self.up, self.down = linear(config.width, config.mlp_width), linear(config.mlp_width, config.width)
         self.attention_norm, self.mlp_norm = config.new_norm(rngs), config.new_norm(rngs)
         self.dropout = None if config.dropout is None else nnx.Dropout(config.dropout, rngs=rngs)
+        self.drops_attention, self.drops_mlp = config.drops_attention, config.drops_mlp
+        self.attention_scale, self.mlp_scale = (
+            LayerScale(config.width) if config.is_scaled else None for _ in range(2)
+        )
 
     def __call__(self, x: jax.Array, context: Context | jax.Array) -> jax.Array:
         """A mask, as Flax's attention takes it, may stand for the context."""
@@ -149,7 +166,7 @@ class Block(nnx.Module):
         return self._after_attention(x, attended), own
 
     def _after_attention(self, x: jax.Array, attended: jax.Array) -> jax.Array:
-        x += self._dropped(attended)
+        x += self._added(attended, self.drops_attention, self.attention_scale)
         if self.norm_first:
             return x + self.mlp(self.mlp_norm(x))
         x = self.attention_norm(x)
@@ -158,10 +175,11 @@ class Block(nnx.Module):
     def mlp(self, x: jax.Array) -> jax.Array:
         activation = ACTIVATIONS[self.activation]
         hidden = activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
-        return self._dropped(self.down(hidden))
+        return self._added(self.down(hidden), self.drops_mlp, self.mlp_scale)
 
-    def _dropped(self, x: jax.Array) -> jax.Array:
-        return x if self.dropout is None else self.dropout(x)
+    def _added(self, x: jax.Array, drops: bool, scale: LayerScale | None) -> jax.Array:
+        x = self.dropout(x) if drops and self.dropout is not None else x
+        return x if scale is None else scale(x)
 
 
 def real_tokens(input_ids: jax.Array, attention_mask: jax.Array | None) -> jax.Array:

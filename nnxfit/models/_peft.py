@@ -8,7 +8,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model" + tensor_files.SUFFIX
 PREFIX = "base_model.model."
 NOTES = "nnxfit_adapter"  # in the file's metadata: what PEFT has no field for
 
-HEAD_OPTIONS = ("id2label", "label2id", "problem_type")
+HEAD_OPTIONS = ("id2label", "label2id", "label_names", "problem_type")
 _TASK_TYPES = {"language": "CAUSAL_LM", "text": "SEQ_CLS", "tokens": "TOKEN_CLS", "none": "FEATURE_EXTRACTION"}
 # Which layers are adapted is read from the arrays. The rest say how an adapter was made, or only go with other options.
 _HARMLESS = """
@@ -55,6 +55,7 @@ class SavedAdapter:
         self._whole: set[str] = set()  # the short names of the base's arrays that it replaces
         self._pairs: dict[str, dict[str, SavedArray]] = {}  # by the short name of the layer, and by "A" or "B"
         self._prefix = ""
+        self._module_name: Callable[[str], str] = str
 
     @staticmethod
     def find(repository: Repository) -> "SavedAdapter | None":
@@ -90,9 +91,9 @@ class SavedAdapter:
     def lay_over(self, source: Source) -> None:
         """Puts the adapter's whole arrays in the place of the base's, and makes the config fit them."""
         family, arrays, options = source.family, source.arrays, source.config.options
-        self._prefix, whole = family.prefix, {}
+        self._prefix, self._module_name, whole = family.prefix, family.module_name, {}
         for name in self._file.types:
-            short = family.short(name.removeprefix(PREFIX).replace(".base_layer.", "."))
+            short = family.short(family.saved_name(name.removeprefix(PREFIX).replace(".base_layer.", ".")))
             if found := re.fullmatch(r"(.+)\.lora_([AB])\.weight", short):
                 self._pairs.setdefault(found[1], {})[found[2]] = SavedArray(self._file, name)
             elif ".lora_" in short:
@@ -143,7 +144,7 @@ class SavedAdapter:
     def check(self, source: Source, weights: Mapping[KeyPath, Weight]) -> None:
         kernels = _kernels(source.family, weights)
         for name in [name for name in self._pairs if name not in kernels]:
-            if not (source.classes and name in (head.layer for head in source.family.heads.values())):
+            if not (source.classes and any(name in (each.layer, each.hidden) for each in source.family.heads.values())):
                 raise self._error(f"it adapts {name}, and the model has no such layer with a kernel of its own")
             del self._pairs[name]  # the head is replaced
         for name, pair in self._pairs.items():
@@ -188,7 +189,8 @@ class SavedAdapter:
         config, layer = self._config, weight.name.removesuffix(".weight")
         patterns = config.section(exceptions)
         for pattern in patterns.options:
-            if any(self._matches(pattern, name) for name in (layer, layer.removeprefix(self._prefix))):
+            names = {layer, self._module_name(layer)}
+            if any(self._matches(pattern, each) for name in names for each in (name, name.removeprefix(self._prefix))):
                 return patterns.positive(pattern)
         return config.positive(key, default)
 
@@ -268,6 +270,7 @@ def export(
         layers: by the saved name of each layer that may have an adapter, our layers that it stands for.
         whole: the saved layers that go into the file as copies.
     """
+    layers = {family.module_name(name): parts for name, parts in layers.items()}
     updates, ranks = {}, dict[str, list[int]]()
     for name, parts in layers.items():
         if any(own := list(map(_update_of, parts))):
@@ -279,7 +282,7 @@ def export(
     targets, ((rank, alpha), _) = _shortened(settings, list(layers)), Counter(settings.values()).most_common(1)[0]
     config = {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES.get(head),
+        "task_type": None if "image" in family.heads else _TASK_TYPES[head],
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "inference_mode": True,
@@ -291,7 +294,7 @@ def export(
         "lora_dropout": max(_lora.dropout_rate(part) for name in updates for part in layers[name]),
         "fan_in_fan_out": family.has_flax_kernels,
         "bias": "none",
-        "modules_to_save": sorted(whole) or None,
+        "modules_to_save": sorted(map(family.module_name, whole)) or None,
     }
     arrays = {f"{PREFIX}{name}.lora_A.weight": each.a for name, each in updates.items()}
     return Exported(config, arrays | {f"{PREFIX}{name}.lora_B.weight": each.b for name, each in updates.items()}, ranks)

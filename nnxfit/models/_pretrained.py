@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,13 @@ from nnxfit._base.files import PathLike
 from nnxfit._base.graph import KeyPath
 from nnxfit._base.task import USUAL, Task
 from nnxfit._engine.fsdp import fsdp
-from nnxfit._types import Node
+from nnxfit._types import Node, Shape
 from nnxfit._weights.origin import Origin, base_sum, fingerprint
+from nnxfit.models._encoder import TwoLayerHead
 from nnxfit.models._families import family_of
-from nnxfit.models._hub import Repository
+from nnxfit.models._hub import Config, Repository
 from nnxfit.models._peft import SavedAdapter
-from nnxfit.models._recipe import Recipe, Source, Weight, arrays_of, by_short_name
+from nnxfit.models._recipe import Recipe, Source, Weight, arrays_of, by_short_name, outputs_of
 
 PROBLEM_TYPES = {
     "regression": Task("regression"),
@@ -32,8 +34,9 @@ PROBLEM_TYPES = {
 def pretrained(
     name: PathLike,
     *,
-    classes: int | None = None,
+    classes: int | Sequence[str] | None = None,
     rngs: nnx.Rngs | None = None,
+    head: Literal["text", "tokens", "embedding"] | None = None,
     dtype: jax.typing.DTypeLike | None = None,
     revision: str | None = None,
     remat: bool = False,
@@ -44,8 +47,11 @@ def pretrained(
     Args:
         name: a model on the Hugging Face Hub, or a folder with its `config.json` and safetensors files. It may hold a
             LoRA adapter, alone or beside the model. The families are in docs/finetuning.md.
-        classes: the number of outputs of a new, random `head`, which replaces the model's own. None adds no new head.
+        classes: the number of outputs of a new, random `head`, which replaces the model's own, or their names.
+            None adds no new head.
         rngs: the random streams for the new head and for dropout. The default is `nnx.Rngs(0)`.
+        head: for a text model, "text" gives a class for each text, and "tokens" one for each token. For an encoder,
+            "embedding" gives a vector for each text, pooled as sentence-transformers does. None follows the saved head.
         dtype: `jnp.bfloat16` keeps the weights and their products in bfloat16, for a model that is to stay frozen.
             Norms, a classifier, adapters and the outputs are float32. None makes everything float32.
         revision: a commit, a tag or a branch on the Hub. None means the latest commit of the main branch.
@@ -56,18 +62,18 @@ def pretrained(
         An `nnx.Module`. A text model takes `input_ids` and `attention_mask`. A language model returns logits, and an
         encoder its last hidden state, or logits if it has a classifier. An image model takes NHWC images, prepared as
         its `preprocessing` says, and returns logits. `model.features(...)` gives the input of the head. `model.task`
-        is its `Task`, which follows a saved `problem_type`.
+        is its `Task`, which follows a saved `problem_type`, and `model.class_names` has the names of its classes.
 
     >>> from nnxfit.models import pretrained
     >>> model = pretrained("distilbert/distilgpt2")
     >>> nnx.jit(lambda model, ids: model(ids))(model, np.array([[15496, 995]])).shape  # "Hello world"
     (1, 2, 50257)
     """
-    classes = None if classes is None else checks.whole("classes", classes)
+    classes, names = _classes(classes)
     rngs, is_bfloat16 = nnx.Rngs(0) if rngs is None else checks.rngs(rngs), _is_bfloat16(dtype)
     if not isinstance(remat, bool):
         raise TypeError(f"remat must be True or False, got {checks.brief(remat)}.")
-    source, adapter = _open(Repository(name, revision), classes)
+    source, adapter = _open(Repository(name, revision), classes, head)
     recipe = source.family.read(source)
     weights = _expected(source, recipe)
     left_out = _check(source, weights)
@@ -92,7 +98,9 @@ def pretrained(
         revision=repository.commit,
         files=repository.settings(config),
         fingerprints=tuple(fingerprints.items()),
+        spare=_spare(source, weights),
     ).attach(model)
+    model.class_names = names if classes else _saved_names(config, model)
     if classes is None and model.task is USUAL["classes"] and config.options.get("problem_type") is not None:
         model.task = PROBLEM_TYPES[config.choice("problem_type", "", PROBLEM_TYPES)]
     if left_out and cluster.leads():
@@ -102,6 +110,34 @@ def pretrained(
     return model
 
 
+def _classes(classes: int | Sequence[str] | None) -> tuple[int | None, tuple[str, ...] | None]:
+    if classes is None or isinstance(classes, str) or not np.ndim(classes):
+        return None if classes is None else checks.whole("classes", classes), None  # type: ignore[arg-type]
+    names = tuple(classes)  # type: ignore[arg-type]
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"classes must be a number, or a list of different names as text, got {classes!r:.120}.")
+    return len(names), tuple(map(str, names))
+
+
+def _saved_names(config: Config, model: Node) -> tuple[str, ...] | None:
+    count = 0 if model.head_kind == "language" else outputs_of(model) or 0
+    names = config.options.get("id2label") or config.options.get("label_names")
+    names = [names.get(str(i)) for i in range(count)] if isinstance(names, dict) else names
+    are_names = isinstance(names, list) and len(names) == count and all(isinstance(name, str) for name in names)
+    return tuple(names) if are_names and names != [f"LABEL_{i}" for i in range(count)] else None  # type: ignore[arg-type]
+
+
+def _spare(source: Source, weights: dict[KeyPath, Weight]) -> tuple[tuple[str, Shape, bytes], ...]:
+    """The saved arrays that we have no use for and that Transformers needs back, in float32."""
+    family = source.family
+    wants_pooler = family.has_pooler and ("pooler", "kernel") not in weights
+    return tuple(
+        (name, array.shape, array.read().astype(np.float32).tobytes())
+        for name, array in source.arrays.items()
+        if re.fullmatch(family.kept, name) or (wants_pooler and name.startswith("pooler.dense."))
+    )
+
+
 def _is_bfloat16(dtype: jax.typing.DTypeLike | None) -> bool:
     for known in (jnp.float32, jnp.bfloat16):
         if dtype is None or jnp.dtype(known) == dtype:
@@ -109,14 +145,24 @@ def _is_bfloat16(dtype: jax.typing.DTypeLike | None) -> bool:
     raise ValueError(f"dtype must be jnp.bfloat16, jnp.float32 or None, got {dtype!r:.80}.")
 
 
-def _open(repository: Repository, classes: int | None) -> tuple[Source, SavedAdapter | None]:
+def _open(
+    repository: Repository, classes: int | None, head: Literal["text", "tokens", "embedding"] | None
+) -> tuple[Source, SavedAdapter | None]:
     adapter = SavedAdapter.find(repository)
     if adapter and repository.file("config.json", optional=True) is None:
         repository = adapter.base()
     config = repository.config()
     family = family_of(config)  # before the weights are downloaded
+    possible = [kind for kind in ("text", "tokens") if kind in family.heads]
+    possible += ["embedding"] * bool(possible and "none" in family.heads)
+    if head is not None and head not in possible:
+        raise ValueError(
+            f"For {repository.name}, head must be {' or '.join(map(repr, [*possible, None]))}, got {head!r:.80}."
+        )
+    if head == "embedding" and classes:
+        raise ValueError("An embedding has no classes. Leave classes out, or pass head='text'.")
     arrays = by_short_name(family, repository.weights())
-    source = Source(family=family, repository=repository, config=config, arrays=arrays, classes=classes)
+    source = Source(family=family, repository=repository, config=config, arrays=arrays, classes=classes, head=head)
     if adapter:
         adapter.lay_over(source)
     return source, adapter
@@ -224,10 +270,17 @@ def _initialise(model: Node, rngs: nnx.Rngs, *, new_head: bool) -> None:
     """Gives values to all that no file holds."""
     if new_head:
         # Small weights give logits near 0 at first, so that the first gradients do not wreck the backbone.
-        old, init = model.head, nnx.initializers.normal(0.01)
-        model.head = nnx.Linear(old.in_features, old.out_features, use_bias=old.use_bias, kernel_init=init, rngs=rngs)
+        holder, name = (model.head, "out") if isinstance(model.head, TwoLayerHead) else (model, "head")
+        setattr(holder, name, _new_like(getattr(holder, name), 0.01, rngs))
+        if holder is model.head:
+            holder.hidden = _new_like(holder.hidden, 0.02, rngs)
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.RngKey):
             node.set_value(rngs.dropout())
         elif isinstance(node, nnx.RngCount):
             node.set_value(jnp.zeros(node.shape, node.dtype))
+
+
+def _new_like(old: nnx.Linear, deviation: float, rngs: nnx.Rngs) -> nnx.Linear:
+    init = nnx.initializers.normal(deviation)
+    return nnx.Linear(old.in_features, old.out_features, use_bias=old.use_bias, kernel_init=init, rngs=rngs)

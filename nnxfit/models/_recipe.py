@@ -1,7 +1,7 @@
 """What a family of pretrained models says of itself, and the two-way table between its weights and the saved ones."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import KeyPath, name_of
-from nnxfit._types import Shape
+from nnxfit._types import Node, Shape
 from nnxfit._weights.layouts import OLD_NAMES, PYTORCH_NAMES, Conversion, conversion
 from nnxfit._weights.tensor_files import TensorFiles
 from nnxfit.models._hub import Config, Repository
@@ -32,7 +32,8 @@ class Recipe(NamedTuple):
 
 class SavedHead(NamedTuple):
     architecture: str  # Transformers' class
-    layer: str = ""  # the saved name of the model's `head`
+    layer: str = ""  # the saved name of its last layer
+    hidden: str = ""  # and of the one before that, if it has two
     has_bias: bool = True
 
 
@@ -62,10 +63,13 @@ class Family:
         prefix: what the backbone's saved names start with in a model that has a head, such as "bert.".
         layers: from the path of each of our backbone's layers to its saved name. `{}` stands for a number in the
             path, and `{+1}` for one that the saved names count from 1.
+        modules: the same for the layers that Transformers renames as it loads them. PEFT goes by these names.
         heads: the heads that the model can have.
         other_prefix: the prefix in the files of some other heads.
         other_heads: a pattern of the saved heads that it cannot, which are left out with a note.
         unused: a pattern of the saved arrays that are not weights, or that some heads have no use for.
+        kept: a pattern of those of them that Transformers needs back.
+        has_pooler: whether Transformers' class without a head needs a pooler, which we have no use for.
         fused: the layers that are saved as one, in their order.
         has_flax_kernels: whether the backbone's kernels are saved as (inputs, outputs), unlike most of PyTorch's.
     """
@@ -73,10 +77,13 @@ class Family:
     read: Callable[["Source"], Recipe]
     prefix: str
     layers: Mapping[str, str]
+    modules: Mapping[str, str] = field(default_factory=dict)
     heads: Mapping[HeadKind, SavedHead]
     other_prefix: str = ""
     other_heads: str = ""
     unused: str = ""
+    kept: str = ""
+    has_pooler: bool = False
     fused: tuple[str, ...] = ()
     has_flax_kernels: bool = False
 
@@ -87,8 +94,9 @@ class Family:
 
     def layer_name(self, path: KeyPath, head: HeadKind) -> str:
         """The name that Transformers gives this layer, in the architecture with that head."""
-        if path == ("head",) and head in self.heads and self.heads[head].layer:
-            return self.heads[head].layer
+        saved = self.heads[head]
+        if name := {("head",): saved.layer, ("head", "out"): saved.layer, ("head", "hidden"): saved.hidden}.get(path):
+            return name
         pattern = self.layers.get(".".join("{}" if key.isdecimal() else key for key in path))
         if pattern is None:
             raise ValueError(
@@ -97,6 +105,13 @@ class Family:
         numbers = map(int, filter(str.isdecimal, path))
         name = re.sub(r"\{(\+1)?\}", lambda found: str(next(numbers) + bool(found[1])), pattern)
         return self.prefix * (head != "none") + name
+
+    def module_name(self, saved: str) -> str:
+        """What Transformers calls a saved layer or array once it has loaded it."""
+        return _renamed(saved, ((self.layers[path], name) for path, name in self.modules.items()))
+
+    def saved_name(self, module: str) -> str:
+        return _renamed(module, ((name, self.layers[path]) for path, name in self.modules.items()))
 
     def weight(self, path: KeyPath, layer: nnx.Module, shape: Shape, head: HeadKind) -> Weight:
         change = conversion(layer, path[-1], shape) or Conversion.none(shape)
@@ -108,6 +123,17 @@ class Family:
             conversion=change,
             part=self.fused.index(path[-2]) if path[-2] in self.fused else None,
         )
+
+
+def _renamed(name: str, patterns: Iterable[tuple[str, str]]) -> str:
+    for old, new in patterns:
+        name = re.sub(r"\b" + re.escape(old).replace(r"\{\}", r"(\d+)") + r"\b", new.replace("{}", r"\1"), name)
+    return name
+
+
+def outputs_of(model: Node) -> int | None:
+    """The number of the head's outputs, if the model has a head."""
+    return None if model.head is None else getattr(model.head, "out", model.head).kernel.shape[-1]
 
 
 def layers_of(model: nnx.Module) -> dict[KeyPath, nnx.Module]:
@@ -153,6 +179,7 @@ class Source:
     Attributes:
         arrays: by their short names.
         classes: the outputs of a new head, if the user asks for one.
+        head: the kind of head that the user asks for, if any.
     """
 
     family: Family
@@ -160,6 +187,7 @@ class Source:
     config: Config
     arrays: dict[str, SavedArray] = field(repr=False)
     classes: int | None
+    head: Literal["text", "tokens", "embedding"] | None
 
     def depth(self, blocks: int) -> int:
         """Keeps what a config can make us do within the size of its files."""
@@ -168,10 +196,24 @@ class Source:
         return blocks
 
     def head_kind(self, *, otherwise: HeadKind) -> HeadKind:
-        """That of the saved classifier. A new head on a model without one is for whole texts or images."""
+        """The user's choice, or else that of the saved classifier. A new head is otherwise for texts or images."""
         heads = self.family.heads
-        saved = [kind for kind in heads if kind != "language" and f"{heads[kind].layer}.weight" in self.arrays]
+        if self.head == "embedding":
+            return "none"
+        saved = [
+            kind
+            for kind, head in heads.items()
+            if kind != "language"
+            and all(f"{name}.weight" in self.arrays for name in (head.layer, head.hidden or head.layer))
+        ]
+        saved = [kind for kind in saved if heads[kind].hidden] or saved
         named = [kind for kind in saved if self.config.options.get("architectures") == [heads[kind].architecture]]
+        if self.head and not self.classes and self.head not in (named or saved):
+            raise ValueError(
+                f"{self.repository.name} has no saved head={self.head!r}. For a new one, pass classes= too."
+            )
+        if self.head:
+            return self.head
         if len(saved) > 1 and not named and self.classes is None:  # classifiers may have the same names and shapes
             self.config.choice("architectures", [""], [[heads[kind].architecture] for kind in saved])
         return next(iter(named or saved), ("image" if "image" in heads else "text") if self.classes else otherwise)

@@ -5,14 +5,14 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import checks, cluster, devices, files, text
+from nnxfit._base import checks, class_names, cluster, devices, files, text
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import Graph, by_path, name_of, require_concrete
 from nnxfit._types import Json, Leaf, Node
@@ -20,12 +20,14 @@ from nnxfit._weights import model_folder
 from nnxfit._weights.model_folder import Pending
 from nnxfit._weights.origin import Origin, base_sum, changed, origin_of, pretrained_parts
 from nnxfit.models import _lora, _peft
+from nnxfit.models._encoder import TwoLayerHead
 from nnxfit.models._families import family_of
-from nnxfit.models._hub import Config, Repository
+from nnxfit.models._hub import Config
 from nnxfit.models._pretrained import PROBLEM_TYPES
-from nnxfit.models._recipe import Family, Weight, arrays_of, by_short_name, layers_of
+from nnxfit.models._recipe import Family, Weight, arrays_of, layers_of, outputs_of
 
-_ZERO = Pending((), np.dtype(np.int64), partial(np.zeros, (), np.int64))
+_TINY = 2.0**-12
+_ZERO = Pending.of(np.zeros((), np.int64))
 
 
 class _Part(NamedTuple):
@@ -34,7 +36,7 @@ class _Part(NamedTuple):
     array: Leaf
 
 
-def save_pretrained(model: nnx.Module, folder: PathLike) -> None:
+def save_pretrained(model: Node, folder: PathLike) -> None:
     """Saves a model from `pretrained` for Transformers or PEFT. `pretrained` reads both kinds back.
 
     A model with adapters is saved as a PEFT adapter, together with every other weight that differs from its base
@@ -61,6 +63,8 @@ def save_pretrained(model: nnx.Module, folder: PathLike) -> None:
     settings = dict(origin.files)
     options = json.loads(settings["config.json"])
     family = family_of(Config(origin.name, options))
+    if model.head_kind == "text" and family.has_pooler and not family.heads["text"].hidden:
+        model = _with_pooler(model)
     saved = _by_saved_name(model, family, origin)
     options = _config(model, family, options, saved)
     if any(map(_lora.is_adapted, layers_of(model).values())):
@@ -69,7 +73,23 @@ def save_pretrained(model: nnx.Module, folder: PathLike) -> None:
     else:
         cluster.on_leader(lambda: _refuse_an_adapter(path))
         arrays = {name: _pending(parts) for name, parts in saved.items()} | dict(_unloaded(model, family, origin))
+        if pooling := getattr(model, "pooling", None):
+            settings |= pooling.files(len(model.norm.scale))
         model_folder.save(path, "model", arrays, {}, settings | {"config.json": _as_json(options)})
+
+
+def _with_pooler(model: Node) -> Node:
+    """Transformers' BERT classifier always has a pooler, `tanh(dense(x))`. A tiny multiple of x passes it unchanged."""
+    if model.pooler is not None:
+        return model
+    model, width = nnx.clone(model), model.head.kernel.shape[0]
+    model.pooler = nnx.data(nnx.Linear(width, width, rngs=nnx.Rngs(0)))
+    model.pooler.kernel.set_value(jnp.eye(width) * _TINY)
+    for variable in (model.head.kernel, *([model.head.lora_b] if _lora.is_adapted(model.head) else [])):
+        variable.set_value(variable.get_value() / _TINY)
+    if cluster.leads():
+        print("The base model has no pooler, so one that changes nothing is saved. Freeze it if you train further.")
+    return model
 
 
 def _by_saved_name(model: Node, family: Family, origin: Origin) -> dict[str, list[_Part]]:
@@ -85,11 +105,6 @@ def _by_saved_name(model: Node, family: Family, origin: Origin) -> dict[str, lis
     if others or removed:
         change = f"has gained {text.some(map(name_of, others))}" if others else f"has lost {name_of(removed[0])}"
         raise ValueError(f"The model {change} since it was loaded, so its config does not fit. Save it with save_ckpt.")
-    if model.head_kind == "text" and getattr(model, "pooler", True) is None:
-        raise ValueError(
-            "This classifier reads the first token without a pooler, since its base model has none, and Transformers "
-            "has no such architecture. Save it with save_ckpt."
-        )
     if model.head_kind == "text" and not getattr(model, "skips_pad_id", True) and model.pad_id is not None:
         warnings.warn(
             f"The head reads the last token that the mask marks, and once saved it reads the last that is not the pad "
@@ -101,18 +116,21 @@ def _by_saved_name(model: Node, family: Family, origin: Origin) -> dict[str, lis
 
 def _config(model: Node, family: Family, options: dict[str, Json], saved: dict[str, list[_Part]]) -> dict[str, Json]:
     """The config that the model came with, for its present head, tokens and dtype."""
-    kind, outputs = model.head_kind, None if model.head is None else model.head.kernel.shape[-1]
-    if outputs and (type(model.head) not in (nnx.Linear, _lora.AdaptedLinear)):
-        raise ValueError(f"The head is a {type(model.head).__name__}, and must be an nnx.Linear. Use save_ckpt.")
-    if outputs and (model.head.bias is not None) != (wanted := family.heads[kind].has_bias):
-        raise ValueError(f"Transformers has this head with use_bias={wanted}. Build it so, or use save_ckpt.")
-    is_new = ("head", "kernel") not in dict(origin_of(model).fingerprints)  # type: ignore[union-attr]
+    kind, last = model.head_kind, model.head.out if isinstance(model.head, TwoLayerHead) else model.head
+    if last is not None:
+        is_deep, wanted = last is not model.head, family.heads[kind]
+        is_plain = type(last) in (nnx.Linear, _lora.AdaptedLinear)
+        if not is_plain or (last.bias is not None) != wanted.has_bias or is_deep != bool(wanted.hidden):
+            form = "two layers" if wanted.hidden else f"an nnx.Linear with use_bias={wanted.has_bias}"
+            raise ValueError(f"In Transformers this head is {form}, and the model's is not. Save it with save_ckpt.")
+    outputs, names = outputs_of(model) or 0, class_names.carried_by(model)
+    if names and len(names) != outputs and kind != "none":
+        warnings.warn(f"The model has {len(names)} class_names for {outputs} outputs, so none is saved.", stacklevel=3)
+    names = names if len(names) == outputs else []
     if not family.heads[kind].architecture:  # timm's
-        kept = {key: value for key, value in options.items() if not (is_new and key.startswith("label_"))}
-        arguments = (
-            {"model_args": options["model_args"] | {"num_classes": outputs or 0}} if "model_args" in kept else {}
-        )
-        return kept | arguments | {"num_classes": outputs or 0}
+        kept = {key: value for key, value in options.items() if not key.startswith("label_")}
+        arguments = {"model_args": options["model_args"] | {"num_classes": outputs}} if "model_args" in kept else {}
+        return kept | arguments | {"num_classes": outputs} | ({"label_names": names} if names else {})
     sizes: Counter[str] = Counter()
     for parts in saved.values():
         sizes[parts[0].array.dtype.name] += parts[0].array.size
@@ -123,12 +141,10 @@ def _config(model: Node, family: Family, options: dict[str, Json], saved: dict[s
         config["vocab_size"] = len(model.tokens.embedding)
     if kind == "language":
         config["tie_word_embeddings"] = model.head is None
-        if outputs not in (None, config["vocab_size"]):
+        if outputs not in (0, config["vocab_size"]):
             raise ValueError(f"The table has {config['vocab_size']} tokens and the head {outputs}. Grow both alike.")
     elif outputs:
-        names = options.get("id2label")
-        names = names if isinstance(names, dict) and len(names) == outputs else {}
-        names = [names.get(str(i), f"LABEL_{i}") for i in range(outputs)]
+        names = names or [f"LABEL_{i}" for i in range(outputs)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
         for problem, task in PROBLEM_TYPES.items():
             if model.task.kind == task.kind and (outputs > 1 or task.kind != "classes"):
@@ -158,10 +174,17 @@ def _counters(model: Node, family: Family) -> list[str]:
 def _unloaded(model: Node, family: Family, origin: Origin) -> Iterator[tuple[str, Pending]]:
     """The arrays that Transformers' class has and ours has no use for."""
     yield from ((name, _ZERO) for name in _counters(model, family))
-    if model.head_kind == "none" and "pooler" in family.layers and model.pooler is None:
-        for name, array in by_short_name(family, Repository(origin.name, origin.revision).weights()).items():
-            if name.startswith(family.layers["pooler"]):
-                yield name, Pending(array.shape, array.dtype, array.read)
+    spare = {name: np.frombuffer(content, np.float32).reshape(shape) for name, shape, content in origin.spare}
+    if family.has_pooler and model.head_kind == "none" and getattr(model, "pooler", None) is None:
+        width = len(model.norm.scale)  # where the base has none, Transformers would make one at random
+        rows = json.loads(dict(origin.files)["config.json"]).get("pooler_output_size") or width
+        spare = {
+            "pooler.dense.weight": np.eye(rows, width, dtype="f"),
+            "pooler.dense.bias": np.zeros(rows, "f"),
+        } | spare
+    for name, array in spare.items():
+        if model.head_kind == "none" or not name.startswith("pooler."):
+            yield family.prefix * (model.head_kind != "none") + name, Pending.of(array)
 
 
 def _save_adapter(
@@ -181,21 +204,22 @@ def _save_adapter(
         path, is_adapted = first[0].weight.path, any(_lora.is_adapted(part.layer) for part in first)
         has_changed = any(part.weight.path in trained for parts in own.values() for part in parts)
         if path[0] == "head" and kind != "language":  # PEFT always saves a classifier whole
-            copies.add(layer)
+            copies.add(layer.partition(".")[0])
             arrays |= {name: _pending(parts, merges=is_adapted) for name, parts in own.items()}
             continue
         layers[layer] = [part.layer for part in first]
         if has_changed:
             replaced.add(layer)
-            inner = f"{layer}.base_layer" if is_adapted else layer
+            inner = family.module_name(layer) + ".base_layer" * is_adapted
             arrays |= {inner + name.removeprefix(layer): _pending(parts) for name, parts in own.items()}
-            # A copy of a tied table would leave the head with the old one.
-            if not is_adapted and not (path[0] == "tokens" and kind == "language" and model.head is None):
+            # A copy of a tied table would leave the head with the old one, and a copy of a parent needs all its parts.
+            is_tied = path[0] == "tokens" and kind == "language" and model.head is None
+            if not (is_adapted or is_tied or any(other.startswith(f"{layer}.") for other in by_layer)):
                 copies.add(layer)
     counters = (name for name in _counters(model, family) if name.rpartition(".")[0] in copies)
     arrays |= dict.fromkeys(counters, _ZERO)
     exported = _peft.export(layers, copies, family, kind, origin)
-    pending = {name: Pending(x.shape, x.dtype, partial(np.asarray, x)) for name, x in exported.arrays.items()}
+    pending = {name: Pending.of(x) for name, x in exported.arrays.items()}
     pending |= {_peft.PREFIX + name: each for name, each in arrays.items()}
     notes: dict[str, Json] = {
         "ranks": exported.ranks,

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Crash, bare_fit, crash_at, quiet_fit
+from helpers import Crash, Net, bare_fit, crash_at, quiet_fit
 
 from nnxfit import Evaluate, Period, evaluate, predict
 from nnxfit.data import Batches
@@ -249,3 +249,36 @@ def test_a_grain_map_is_read_by_several_threads_at_once(batched):
     data = grain.MapDataset.range(COUNT).map(read)
     found = predict(nnx.Sequential(), data.batch(SIZE) if batched else data, batch_size=None if batched else SIZE)
     np.testing.assert_array_equal(found, X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mix", "interleave", "interleave of a map"])
+def test_grains_shuffles_go_on_below_a_mix_or_an_interleave(kind):
+    import grain
+
+    parts = [grain.MapDataset.range(at, at + 12).shuffle(seed=at).to_iter_dataset() for at in (0, 12)]
+    sources = grain.MapDataset.source(parts) if kind.endswith("map") else parts
+    stream = (
+        grain.IterDataset.mix(parts)
+        if kind == "mix"
+        else grain.experimental.InterleaveIterDataset(sources, cycle_length=2)
+    )
+    seen = []
+    data = stream.map(lambda i: seen.append(i) or (np.float32([i] * 6), i % 2))
+    bare_fit(Net(), data, batch_size=8, num_epochs=2)
+    assert sorted(seen[-24:]) == list(range(24)) and seen[:24] != seen[-24:]
+
+
+@pytest.mark.slow
+def test_a_stream_that_is_split_by_a_filter_on_positions_keeps_its_held_out_part_out():
+    import datasets
+
+    whole = datasets.Dataset.from_dict(
+        {"x": [[float(i)] * 6 for i in range(40)], "y": [0, 1] * 20}
+    ).to_iterable_dataset(4)
+    numbered = whole.map(lambda row, i: {"i": i}, with_indices=True).filter(lambda row: row["i"] >= 8)
+    for train in (whole.filter(lambda row, i: i >= 8, with_indices=True), numbered.remove_columns("i")):
+        seen = set()
+        with pytest.warns(UserWarning, match="held-out"):
+            bare_fit(Net(), train.map(lambda row, seen=seen: seen.update(row["x"]) or row), batch_size=8, num_epochs=3)
+        assert seen == set(range(8, 40))

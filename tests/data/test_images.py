@@ -1,5 +1,6 @@
 """Image folders as people really have them."""
 
+import struct
 import threading
 import warnings
 from pathlib import Path
@@ -8,10 +9,12 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import bare_fit, linear
-from PIL import Image
+from helpers import assert_same, bare_fit, linear, quiet_fit
+from PIL import Image, ImageOps
 
+from nnxfit import predict
 from nnxfit.data import Batches, image_folder, split
+from nnxfit.models import MLP
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -135,3 +138,81 @@ def test_bad_input(pets):
     Path("pets/cat/again").symlink_to(Path("pets/cat").absolute())
     with pytest.raises(ValueError, match="links to a folder above it"):
         image_folder("pets")
+
+
+def noise_folder(count=12):
+    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(count, 4, 4, 3), dtype=np.uint8)):
+        Path("noise", str(i % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"noise/{i % 2}/{i}.png")
+    return image_folder("noise")
+
+
+def brighter(image, rng):
+    return np.asarray(image) // 2 + np.uint8(rng.integers(100))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_seeded_transform_resumes_bit_for_bit_and_stays_off_the_validation_part():
+    train, validation = split(noise_folder(), 0.25, seed=0)
+
+    def fit_for(epochs, folder, data=train.with_transform(brighter), scored=validation):  # noqa: B008
+        model, options = MLP((48, 2), rngs=nnx.Rngs(0)), {"batch_size": 3, "resume": True, "ckpt_dir": folder}
+        return quiet_fit(model, data, scored, optax.sgd(0.1), num_epochs=epochs, **options)
+
+    fit_for(1, "cut")
+    assert_same(fit_for(3, "cut").model, fit_for(3, "whole").model)
+    with pytest.raises(UserWarning, match="transform of train_ds is random, and has no seed"):
+        fit_for(1, "other", train.with_transform(lambda image: brighter(image, np.random.default_rng())))
+    with pytest.raises(UserWarning, match=r"transform of test_ds is random.*with_transform"):
+        fit_for(1, "other", scored=validation.with_transform(brighter))
+
+
+def test_each_epoch_and_each_draw_of_an_image_gets_its_own_generator():
+    images = noise_folder().with_transform(lambda image, rng: rng.random(1))
+    batches = Batches(images, 12, weights=np.arange(12) == 5)
+    (first,), (again,), (second,) = batches.epoch(1), batches.epoch(1), batches.epoch(2)
+    assert len({*first["image"].ravel(), *second["image"].ravel()}) == 24 and (first["image"] == again["image"]).all()
+    assert set(first["label"]) == {images.labels[5]}
+
+
+def test_an_unlabelled_folder_is_read_in_the_order_of_its_paths():
+    noise_folder(4)
+    images = image_folder("noise/1", labelled=False)
+    assert [Path(path).name for path in images.paths] == ["1.png", "3.png"] and list(images[0]) == ["image"]
+    expected = [np.asarray(Image.open(path)).sum() for path in images.paths]
+    assert predict(nnx.Dict(), images, fn=lambda _, x: x.sum((1, 2, 3))).tolist() == expected
+    with pytest.raises(ValueError, match="pass labelled=False"):
+        image_folder("noise/1")
+
+
+def read_alone(image, name, **options):
+    Path("alone").mkdir(exist_ok=True)
+    image.save(Path("alone", name), **options)
+    images = image_folder("alone", labelled=False)
+    return images[images.paths.index(str(Path("alone", name).resolve()))]["image"][..., 0]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_in_every_mode(orientation):
+    stored, exif = Image.fromarray(np.arange(24, dtype=np.uint8).reshape(4, 6)), Image.Exif()
+    exif[274] = stored.getexif()[274] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(stored))
+    for name, mode in (("a.tif", "L"), ("b.tif", "RGB"), ("c.tif", "P"), ("d.png", "L"), ("e.webp", "RGB")):
+        found = read_alone(Image.fromarray(np.asarray(stored)).convert(mode), name, exif=exif, lossless=True)
+        np.testing.assert_array_equal(found, expected, name)
+
+
+def test_a_tag_of_an_unusual_type_does_not_matter():
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert read_alone(Image.new("RGB", (12, 8)), "a.jpg", exif=exif).shape == (12, 8)
+
+
+def test_sixteen_bits_keep_their_range_and_transparency_and_wider_pixels_are_refused():
+    values = np.uint16([[0, 257 * 7, 65535]])
+    assert read_alone(Image.fromarray(values), "a.png", transparency=0).tolist() == [[255, 7, 255]]
+    for name in ("b.pgm", "c.tif"):
+        assert read_alone(Image.fromarray(values), name).tolist() == [[0, 7, 255]]
+    with pytest.raises(ValueError, match=r"d\.tif.*no known range"):
+        read_alone(Image.fromarray(np.int32([[0, 7, 255]])), "d.tif")

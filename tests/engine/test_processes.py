@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engine.worker import DATA, SHARES, TEST, train
+import tiny_llama
+from engine.worker import DATA, SHARES, TEST, train, tuned_llama
 from helpers import ROOT, assert_same, environment, in_batches, linear, python, weights
 from s3_server import free_ports
 
@@ -91,6 +92,27 @@ def test_every_example_is_used_once_or_the_data_is_refused(job):
         assert rows["list"] == [16] + [0] * 7 + [1] * 88
         assert "Cannot tell whether" in rows["augmented"] and "own_share" in rows["augmented"]
         assert "now their batches differ" in rows["stream"]
+
+
+def test_draws_follow_the_weights_with_the_same_data_and_with_shares(job):
+    (alone,) = nnxfit.data.Batches(np.arange(96), 96, weights=1 - np.arange(96) % 2, seed=0)
+    for found in (each["weights"] for each in job[0]):
+        assert found["same"].tolist() == np.bincount(alone, minlength=96).tolist()
+        first, second = found["shares"].reshape(2, 48)
+        assert first[::2].sum() == second[::2].sum() == 48 and first.tolist() != second.tolist()
+        assert "mean weights differ" in found["uneven"]
+
+
+@pytest.mark.release
+def test_two_processes_tune_a_sharded_language_model_on_packed_rows_as_one_does():
+    folder = tiny_llama.write()
+    history, text = tuned_llama(folder)
+    expected = nnxfit.models.pretrained("adapter")
+    codes, outputs = launch("language model")
+    assert codes == [0, 0], outputs
+    for me in range(2):
+        assert pickle.loads(Path(f"found{me}").read_bytes()) == ([pytest.approx(history[0], rel=1e-4)], text)
+    assert_same(nnxfit.models.pretrained("adapter"), expected, 1e-4)
 
 
 def test_one_bad_example_stops_both_with_a_point_that_resumes_bit_for_bit(job):

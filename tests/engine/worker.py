@@ -10,7 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-from helpers import Net, blobs, in_batches, join_two_processes, linear, quiet_fit, weights
+import tiny_llama
+from flax import nnx
+from helpers import Net, bare_fit, blobs, in_batches, join_two_processes, linear, quiet_fit, weights
 from jax.experimental import multihost_utils
 
 import nnxfit
@@ -18,7 +20,8 @@ from nnxfit import Callback, Period
 from nnxfit._compat import distributed
 from nnxfit._store import storage
 from nnxfit._store.format import SavedCheckpoint
-from nnxfit.data import own_share, same_everywhere
+from nnxfit.data import Batches, own_share, same_everywhere
+from nnxfit.models import add_lora, generate, pretrained, save_pretrained
 
 DATA, TEST = blobs(51), blobs(37, seed=1)
 # Process 0 has batches of 8, 8, 8, 8 and 3 examples, and process 1 has 8 and 8.
@@ -146,6 +149,31 @@ def sharded_files(me):
     }
 
 
+def drawn_by_weights(me):
+    """Only examples with an even number have a weight."""
+
+    def seen(data):
+        def step(model, optimizer, batch, clock):
+            optimizer.step[...] += 1
+            return {"seen": nnxfit.metrics.summed(lambda total: total, jax.nn.one_hot(batch["i"], 96).sum(0))}
+
+        run = bare_fit(Net(), data, None, optax.sgd(0.1), num_epochs=1, train_step=step)
+        return np.array(run.metrics["train/seen"])
+
+    whole, own = np.arange(96), np.arange(48) + 48 * me
+    same, shares = (Batches({"i": i}, 16, weights=1 - i % 2, seed=0) for i in (whole, own))
+    uneven = Batches({"i": own}, 16, weights=np.full(48, 1 + me))
+    return {"same": seen(same), "shares": seen(shares), "uneven": error_of(lambda: seen(uneven))}
+
+
+def tuned_llama(folder, mesh=None):
+    model = add_lora(pretrained(folder, mesh=mesh), rank=2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.3), wrt=nnx.LoRAParam)
+    run = bare_fit(model, Batches(tiny_llama.examples(), 4, pack=16), None, optimizer, num_epochs=1)
+    save_pretrained(model, "adapter")
+    return run.history, generate(model, [[3, 4, 5], [9]], max_new_tokens=4)
+
+
 def everything(me):
     found = {"arrays": summary(train("arrays", fit=nnxfit.fit))}
     found["same stream"] = summary(train("same", lambda: iter(in_batches(DATA))))
@@ -168,6 +196,7 @@ def everything(me):
     found["NaN"] = error_of(
         lambda: train("nan", model=nnxfit.fsdp(Net(), min_size=1), callbacks=[Callback(ruin, every=1)])
     )
+    found["weights"] = drawn_by_weights(me)
     found["global batches"], found["failed write"] = global_batches(me), failed_write(me)
     return found | {"rows": same_or_shares(me), "bad": bad_examples(me), "files": sharded_files(me)}
 
@@ -204,6 +233,8 @@ def main(port, me, scenario):
         distributed.is_available = lambda: False
     if scenario == "everything":
         Path(f"found{me}").write_bytes(pickle.dumps(everything(me)))
+    elif scenario == "language model":
+        Path(f"found{me}").write_bytes(pickle.dumps(tuned_llama("llama", jax.make_mesh((4,), ("fsdp",)))))
     else:
         wait_for_disk = Callback(lambda run: run.best, every=Period(steps=1))
         callbacks = [nnxfit.Checkpoint(every=Period(steps=5)), wait_for_disk, signal_at(7, getattr(signal, scenario))]

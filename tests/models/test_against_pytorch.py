@@ -12,13 +12,17 @@ from flax import nnx
 from helpers import assert_same, bare_fit, weights
 from models.theirs import (
     BERT,
+    DINO,
+    DISTILBERT,
     GPT2,
     IMAGES,
     LLAMA,
     PAIRS,
     RANDOM,
     RESNET,
+    ROBERTA,
     TEXT,
+    VIT,
     assert_equal,
     call,
     saved,
@@ -50,6 +54,11 @@ ENDS_IN_PAD = TEXT | {"input_ids": TEXT["input_ids"] * (np.arange(7) < 6)}
         ("GPT2ForTokenClassification", GPT2, TEXT),
         ("Qwen2ForSequenceClassification", LLAMA | {"pad_token_id": 0}, ENDS_IN_PAD),
         ("LlamaForTokenClassification", LLAMA, TEXT),
+        ("DistilBertForSequenceClassification", DISTILBERT, TEXT),
+        ("RobertaForSequenceClassification", ROBERTA, {"input_ids": TEXT["input_ids"]}),
+        ("XLMRobertaForTokenClassification", ROBERTA, TEXT),
+        ("ViTForImageClassification", VIT | {"qkv_bias": False}, {"images": IMAGES}),
+        ("Dinov2Model", DINO, {"images": IMAGES[:, :13, :9]}),
         ("BertModel", BERT, PAIRS),
         ("BertForSequenceClassification", BERT | {"num_labels": 3}, TEXT),
         ("BertForTokenClassification", BERT | {"hidden_act": "gelu_new"}, PAIRS),
@@ -200,8 +209,22 @@ def test_timms_layout():
         pytest.param(
             "microsoft/resnet-50", "ResNetForImageClassification", {"images": IMAGES}, marks=pytest.mark.release
         ),
+        *(
+            pytest.param(*case, marks=pytest.mark.release)
+            for case in [
+                (
+                    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+                    "DistilBertForSequenceClassification",
+                    TEXT,
+                ),
+                ("FacebookAI/roberta-base", "RobertaModel", TEXT),
+                ("FacebookAI/xlm-roberta-base", "XLMRobertaModel", TEXT),
+                ("google/vit-base-patch16-224", "ViTForImageClassification", {"images": IMAGES}),
+                ("facebook/dinov2-small", "Dinov2Model", {"images": IMAGES}),
+            ]
+        ),
     ],
-    ids=["gpt2", "bert", "resnet"],
+    ids=["gpt2", "bert", "resnet", "distilbert", "roberta", "xlm-roberta", "vit", "dinov2"],
 )
 def test_a_published_model(name, kind, inputs):
     assert_equal(pretrained(name), getattr(transformers, kind).from_pretrained(name), inputs, 1e-3)

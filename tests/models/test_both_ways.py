@@ -10,7 +10,23 @@ import optax
 import pytest
 from flax import nnx
 from helpers import assert_same, bare_fit, weights
-from models.theirs import BERT, GPT2, IMAGES, LLAMA, RESNET, TEXT, assert_equal, call, loaded_whole, saved, torch
+from models.theirs import (
+    BERT,
+    DINO,
+    DISTILBERT,
+    GPT2,
+    IMAGES,
+    LLAMA,
+    RESNET,
+    ROBERTA,
+    TEXT,
+    VIT,
+    assert_equal,
+    call,
+    loaded_whole,
+    saved,
+    torch,
+)
 from tiny_llama import with_trained_adapters
 
 from nnxfit._weights import model_folder
@@ -41,6 +57,12 @@ def ids_of(value):
         ("LlamaForCausalLM", TIED | {"pad_token_id": 0}, 3, TEXT),
         ("BertModel", BERT, None, TEXT),
         ("BertForPreTraining", BERT, 3, TEXT),
+        ("BertForMaskedLM", BERT, 3, TEXT),
+        ("DistilBertForMaskedLM", DISTILBERT, 3, TEXT),
+        ("RobertaForMaskedLM", ROBERTA, 3, TEXT),
+        ("XLMRobertaForMaskedLM", ROBERTA, None, TEXT),
+        ("ViTModel", VIT, None, PICTURES),
+        ("Dinov2Model", DINO, 3, PICTURES),
         ("ResNetForImageClassification", RESNET, 2, PICTURES),
     ],
     ids=ids_of,
@@ -48,8 +70,8 @@ def ids_of(value):
 def test_an_adapter_and_the_merged_model_give_our_outputs(kind, config, classes, inputs, monkeypatch):
     saved(kind, **config)
     model = with_trained_adapters(pretrained("tiny", classes=classes), alpha=3, only=..., dropout=0.1)
-    if "images" in inputs:
-        model.stem.norm.mean[...] += 0.5
+    if "images" in inputs:  # as if they had been trained
+        (model.stem.norm.mean if "ResNet" in kind else model.embeddings.cls_token)[...] += 0.5
     save_pretrained(model, "out")
     back = pretrained("out")
     np.testing.assert_allclose(call(back, inputs), call(model, inputs), atol=1e-5)
@@ -60,7 +82,8 @@ def test_an_adapter_and_the_merged_model_give_our_outputs(kind, config, classes,
     save_pretrained(merged := merge_lora(nnx.clone(model)), "whole")
     assert len(list(Path("whole").glob("*.safetensors"))) > 1
     assert_equal(model, whole := loaded_whole("whole"), inputs)
-    assert_same(weights(pretrained("whole"), nnx.Param), weights(merged, nnx.Param))
+    if kind != "BertForMaskedLM":  # it gains a pooler
+        assert_same(weights(pretrained("whole"), nnx.Param), weights(merged, nnx.Param))
     options = {"num_labels": classes, "ignore_mismatched_sizes": True} if classes else {}
     assert_equal(model, in_peft(type(whole).from_pretrained("tiny", **options)), inputs)
 
@@ -112,6 +135,7 @@ def test_a_grown_table_trains_and_all_that_was_trained_is_saved(tied):
         ),
         ("MistralForCausalLM", LLAMA, {"target_modules": "all-linear", "rank_pattern": {"up_proj": 3}}, "out"),
         ("BertForTokenClassification", BERT, {"task_type": "TOKEN_CLS"}, "out"),
+        ("RobertaForSequenceClassification", ROBERTA, {"task_type": "SEQ_CLS"}, "out"),
     ],
     ids=ids_of,
 )

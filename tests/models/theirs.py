@@ -14,6 +14,10 @@ PAIRS = TEXT | {"token_type_ids": RANDOM.integers(2, size=(2, 7))}
 GPT2 = {"vocab_size": 30, "n_embd": 8, "n_head": 2, "n_layer": 2, "bos_token_id": 1, "eos_token_id": 1}
 BERT = {"vocab_size": 30, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 12}
 LLAMA = BERT | {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
+DISTILBERT = {"vocab_size": 30, "dim": 8, "n_heads": 2, "n_layers": 2, "hidden_dim": 12}
+ROBERTA = BERT | {"pad_token_id": 0, "max_position_embeddings": 9}
+DINO = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 3, "image_size": 20, "patch_size": 4}
+VIT = DINO | {"intermediate_size": 12}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 3], "num_labels": 3}
 call = nnx.jit(lambda model, inputs: model(**inputs))
 
@@ -33,7 +37,10 @@ def saved(kind, **config):
 def outputs_of(theirs, inputs):
     tensors = {name: torch.tensor(array) for name, array in inputs.items()}
     with torch.no_grad():
-        return (theirs(tensors["images"].permute(0, 3, 1, 2)) if "images" in inputs else theirs(**tensors))[0].numpy()
+        if "images" in inputs:
+            tensors = {"pixel_values": tensors["images"].permute(0, 3, 1, 2)}
+            tensors |= {"interpolate_pos_encoding": True} if theirs.config.model_type == "vit" else {}
+        return theirs(**tensors)[0].numpy()
 
 
 def assert_equal(ours, theirs, inputs, tolerance=1e-4):

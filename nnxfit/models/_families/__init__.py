@@ -1,6 +1,6 @@
 """The families of pretrained models. Each file says how to read a config, build the model and name its weights."""
 
-from nnxfit.models._families import bert, gpt2, llama, mistral, qwen, resnet
+from nnxfit.models._families import bert, dinov2, distilbert, gpt2, llama, mistral, qwen, resnet, roberta, vit
 from nnxfit.models._hub import Config
 from nnxfit.models._recipe import Family
 
@@ -11,7 +11,12 @@ _BY_MODEL_TYPE = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "bert": bert.FAMILY,
+    "distilbert": distilbert.FAMILY,
+    "roberta": roberta.FAMILY,
+    "xlm-roberta": roberta.XLM,
     "resnet": resnet.FAMILY,
+    "vit": vit.FAMILY,
+    "dinov2": dinov2.FAMILY,
 }
 
 

@@ -1,23 +1,15 @@
 """ResNet (He et al., 2016), with its wide and grouped (ResNeXt) variants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from nnxfit._base import files
 from nnxfit._base.task import USUAL, CarriedTask
-from nnxfit._types import Json
 from nnxfit.models._common import batch_norm, run_block
-from nnxfit.models._hub import Config
+from nnxfit.models._preprocessing import Preprocessing, as_inputs, from_processor, from_timm
 from nnxfit.models._recipe import Family, HeadKind, Recipe, SavedHead, Source
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # The blocks of each stage, and for bottlenecks the groups and the width of each in the first stage.
 TIMM_SIZES = {
@@ -34,33 +26,6 @@ TIMM_SIZES = {
     "resnext101_32x8d": ((3, 4, 23, 3), (32, 8)),
     "resnext101_64x4d": ((3, 4, 23, 3), (64, 4)),
 }
-_INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}  # Pillow's codes
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """How the model's images were prepared: resized to `size / crop_fraction`, cropped to `size`, and normalised."""
-
-    size: int
-    crop_fraction: float
-    interpolation: str
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __call__(self, image: "Image") -> np.ndarray:
-        """Resizes and crops a Pillow image. The result is uint8, which the model normalises."""
-        from PIL.Image import Resampling
-
-        image, short = image.convert("RGB" if len(self.mean) == 3 else "L"), int(self.size / self.crop_fraction)
-        width, height = (short * side // min(image.size) for side in image.size)
-        left, top = (width - self.size) // 2, (height - self.size) // 2
-        image = image.resize((width, height), Resampling[self.interpolation.upper()])
-        return np.atleast_3d(image.crop((left, top, left + self.size, top + self.size)))
-
-    def normalize(self, images: jax.Array) -> jax.Array:
-        """From integers up to 255, or floats up to 1, to what the model takes. Grey images get all the channels."""
-        images = images / 255 if jnp.issubdtype(images.dtype, jnp.integer) else images
-        return (images - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
 
 @dataclass(frozen=True)
@@ -80,6 +45,7 @@ class ResNet(nnx.Module):
     """
 
     head: nnx.Linear | None
+    class_names: tuple[str, ...] | None = None
     remat = False
     task = CarriedTask["ResNet"](lambda model: USUAL["other" if model.head is None else "classes"])
 
@@ -95,7 +61,7 @@ class ResNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.remat = remat
-        self.preprocessing = preprocessing if preprocessing and len(preprocessing.mean) == channels else None
+        self.preprocessing = preprocessing
         self.stem = ConvNorm(channels, Layer(stem, 7, 2), rngs)
         self.stages, width = nnx.List[nnx.List[ResidualBlock]](), stem
         for stage in stages:
@@ -115,14 +81,7 @@ class ResNet(nnx.Module):
 
     def features(self, images: jax.Array) -> jax.Array:
         """The last feature map, averaged over its height and width."""
-        x, channels = jnp.asarray(images), self.stem.conv.in_features
-        if x.ndim not in (3, 4) or x.shape[-1] not in (1, channels):
-            raise ValueError(f"images must have the shape (batch, height, width, {channels}), got {x.shape}.")
-        if jnp.issubdtype(x.dtype, jnp.integer):
-            if self.preprocessing is None:
-                raise ValueError("The model came without its preprocessing, so it takes only normalised floats.")
-            x = self.preprocessing.normalize(x)
-        x = nnx.relu(self.stem(jnp.broadcast_to(x, (*x.shape[:-1], channels))))
+        x = nnx.relu(self.stem(as_inputs(images, self.stem.conv.in_features, self.preprocessing)))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage in self.stages:
             for block in stage:
@@ -186,10 +145,7 @@ def _read(source: Source) -> Recipe:
         [block(width, 1 if j else 2 if i else first_stride) for j in range(depth)]
         for i, (depth, width) in enumerate(zip(depths, widths, strict=True))
     ]
-    preprocessing = None
-    if path := source.repository.file("preprocessor_config.json"):
-        preprocessing = _preprocessing(config, _from_processor, files.read_json(path))
-    return _recipe(source, channels, stem, stages, preprocessing)
+    return _recipe(source, channels, stem, stages, from_processor(source.repository, "ConvNext", channels))
 
 
 def _read_timm(source: Source) -> Recipe:
@@ -210,46 +166,17 @@ def _read_timm(source: Source) -> Recipe:
         return [Layer(width, 1), Layer(width, 3, stride, groups), Layer(256 << stage, 1)]
 
     stages = [[block(i, 2 if i and not j else 1) for j in range(depth)] for i, depth in enumerate(depths)]
-    settings = config.options.get("pretrained_cfg")
-    return _recipe(source, channels, 64, stages, _preprocessing(config, _from_timm, settings) if settings else None)
+    return _recipe(source, channels, 64, stages, from_timm(config, channels))
 
 
 def _recipe(
     source: Source, channels: int, stem: int, stages: list[list[list[Layer]]], preprocessing: Preprocessing | None
 ) -> Recipe:
     def build(most: int | None, *, remat: bool, rngs: nnx.Rngs) -> ResNet:
-        some, classes = [stage[:most] for stage in stages], source.outputs("image")
+        some, classes = [stage[:most] for stage in stages], source.outputs(source.head_kind(otherwise="none"))
         return ResNet(channels, stem, some, classes=classes, preprocessing=preprocessing, remat=remat, rngs=rngs)
 
     return Recipe(build, {("stages", str(i)): len(stage) for i, stage in enumerate(stages)})
-
-
-def _preprocessing(config: Config, read: Callable[[Json], tuple[Json, ...]], settings: Json) -> Preprocessing:
-    try:
-        size, crop_fraction, interpolation, mean, std = read(settings)
-        return Preprocessing(
-            size=int(size),
-            crop_fraction=float(crop_fraction),
-            interpolation=str(interpolation),
-            mean=tuple(map(float, mean)),
-            std=tuple(map(float, std)),
-        )
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"Cannot read how {config.name} preprocesses its images ({error!r}).") from None
-
-
-def _from_timm(settings: Json) -> tuple[Json, ...]:
-    return settings["input_size"][-1], *(settings[key] for key in ("crop_pct", "interpolation", "mean", "std"))
-
-
-def _from_processor(settings: Json) -> tuple[Json, ...]:
-    size = settings["size"]
-    size = size.get("shortest_edge") or size["height"] if isinstance(size, dict) else size
-    mean, std = np.array(settings["image_mean"]), np.array(settings["image_std"])
-    if not settings.get("do_normalize", True):
-        mean, std = np.zeros_like(mean), np.ones_like(std)
-    scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
-    return size, settings.get("crop_pct") or 1, _INTERPOLATIONS[settings.get("resample", 3)], mean / scale, std / scale
 
 
 FAMILY = Family(
