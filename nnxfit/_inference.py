@@ -1,6 +1,7 @@
 """Using a model: scores and predictions, on the same engine and devices as training."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nnxfit._base import checks, devices
-from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete
+from nnxfit._base.graph import Arrays, Graph, eval_graph, require_concrete, with_values
 from nnxfit._base.stopwatch import Stopwatch
 from nnxfit._base.task import Kind, Task, as_task
 from nnxfit._engine.inference import Moment, Scorer, outputs
@@ -19,7 +20,6 @@ from nnxfit._job.fields import CallReader, InputsReader
 from nnxfit._job.job import Planner, Scored
 from nnxfit._types import Data, Metric, Node, PyTree
 from nnxfit.data._open import open_source
-from nnxfit.data._reader import BatchReader
 
 
 def evaluate(
@@ -92,7 +92,7 @@ def predict(
         mesh: the devices to run on, as for `fit`.
         batch_axis: the mesh axis that splits each batch, as for `fit`.
         fn: `fn(model, inputs)` runs in place of the model's call, as in `lambda model, x: model.features(x)`. It gets a
-            batch without its labels and weights: the array itself if one is left, and otherwise the dict or tuple.
+            dict without its labels and weights, or the array itself if only one is left. Of a pair, it gets the first.
 
     Returns:
         The outputs, as NumPy arrays in the order of the inputs.
@@ -103,20 +103,24 @@ def predict(
     """
     checks.model(model, "predict(model, inputs)")
     graph, state, layout = _placed(model, mesh, batch_axis)
-    reader: BatchReader
-    call: Callable[..., PyTree]
-    if fn is None:
-        labels = getattr(Declaration.of(model, None).task, "labels", None)
-        reader = CallReader(model, task=Task("other", labels=labels), needs_labels=False, on_mesh=layout.active)
-        call = reader.call
-    else:
+    task = Task("other", labels=getattr(Declaration.of(model, None).task, "labels", None))
+    if fn is not None:
         checks.function("fn", fn, "fn(model, inputs)")
-        reader, call = InputsReader(model), lambda model, inputs, key, training: fn(model, *inputs.values())
+    reader = (
+        InputsReader(model, task) if fn else CallReader(model, task=task, needs_labels=False, on_mesh=layout.active)
+    )
     source = open_source(inputs, "inputs", batch_size, reader, whole=True)
     if source.endless:
         raise ValueError("inputs never ends. Remove its .repeat().")
-    if isinstance(reader, CallReader):
-        reader.check_images(source.first)
+
+    def call(model: nnx.Module, inputs: dict[str, PyTree], key: jax.Array, *, training: bool) -> PyTree:
+        with with_values(inputs, source.first.inputs):
+            return (
+                fn(model, *inputs.values())
+                if fn
+                else cast(CallReader, reader).call(model, inputs, key, training=training)
+            )
+
     return _joined(list(outputs(graph, state, call, source, layout)))
 
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 
@@ -29,6 +30,24 @@ _FLAX_FLAGS = ("deterministic", "use_running_average")
 
 # `caller(graph, fn, arrays, batch)` calls the user's code for `Graph.apply`, where the active mesh needs that.
 caller: ContextVar[Callable[..., PyTree] | None] = ContextVar("caller", default=None)
+_values: ContextVar[Sequence[tuple[Leaf, Leaf]]] = ContextVar("values", default=())
+
+
+@contextmanager
+def with_values(traced: PyTree, first_batch: PyTree) -> Iterator[None]:
+    """Lets a model that is being traced check the values that the first batch has for one of its inputs."""
+    token = _values.set(list(zip(jax.tree.leaves(traced), jax.tree.leaves(first_batch), strict=False)))
+    try:
+        yield
+    finally:
+        _values.reset(token)
+
+
+def values_of(array: Leaf) -> Leaf | None:
+    """The array itself, or for a tracer what `with_values` says of it."""
+    if not isinstance(array, jax.core.Tracer):
+        return array
+    return next((values for traced, values in _values.get() if traced is array), None)
 
 
 def name_of(path: KeyPath) -> str:

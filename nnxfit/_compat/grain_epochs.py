@@ -81,6 +81,34 @@ def stream_at(data: Data, epoch: int) -> Data:
     return data
 
 
+def warn_of_splits(data: Data, *, orders_itself: bool) -> None:
+    """For training data. `orders_itself` says that nothing but its own steps shuffles it."""
+
+    def has_below(step: Data, word: str) -> bool:
+        return any(word in type(each).__name__ or has_below(each, word) for each in step.parents)
+
+    def search(step: Data, is_shuffled: bool) -> None:
+        if _splits_a_shuffle(step):
+            if not is_shuffled:
+                warnings.warn(
+                    "train_ds is cut from a shuffle, which must stay as it is to keep the held-out examples out, so "
+                    "every epoch has one order. Shuffle again after the split.",
+                    stacklevel=1,
+                )
+            return
+        if "Filter" in type(step).__name__ and has_below(step, "RandomMap"):
+            warnings.warn(
+                "train_ds has a filter after a random map, which draws anew in each epoch. If that filter makes a "
+                "split, held-out examples are trained on. Split with a slice, or by a value of the example itself.",
+                stacklevel=1,
+            )
+        for parent in step.parents:
+            search(parent, is_shuffled or "Shuffle" in type(step).__name__)
+
+    if is_map(data) or is_stream(data):
+        search(data, not orders_itself)
+
+
 def _map_at(data: Data, epoch: int) -> Data:
     if epoch == 1 or not 0 < len(data) < maxsize:
         return data

@@ -22,7 +22,8 @@ def splits_a_shuffle(stream: Data) -> bool:
     def search(step: Data, is_cut: bool, is_filtered: bool) -> bool:
         name = type(step).__name__
         is_cut, is_filtered = is_cut or name.startswith(("Take", "Skip")), is_filtered or name.startswith("Filtered")
-        if (is_cut and "Shuffled" in name) or (is_filtered and getattr(step, "with_indices", False)):
+        may_drop = is_filtered or getattr(step, "batched", False)  # a batched map may give fewer rows than it gets
+        if (is_cut and "Shuffled" in name) or (may_drop and getattr(step, "with_indices", False)):
             return True
         inner = [*getattr(step, "ex_iterables", ()), getattr(step, "ex_iterable", None)]
         return any(search(each, is_cut, is_filtered) for each in inner if each is not None)

@@ -10,11 +10,11 @@ from flax import nnx
 
 from nnxfit._base.checks import brief
 from nnxfit._base.graph import by_path, eval_graph, types_of
+from nnxfit._base.names import columns_of
 from nnxfit._base.task import PADDING, Task, is_usual
 from nnxfit._base.text import some
 from nnxfit._job.call import Call
 from nnxfit._types import PyTree, RawItem
-from nnxfit._weights.origin import origin_of
 from nnxfit.data._fields import (
     ANSWER_MASKS,
     INPUT_NAMES,
@@ -42,8 +42,7 @@ from nnxfit.data._reader import (
     stack_rows,
     to_numpy,
 )
-from nnxfit.data._tables import Tables, numbers_in
-from nnxfit.data._tables import stacked as stacked_columns
+from nnxfit.data._tables import Tables
 
 # The keys that lead to a field. () is the whole item.
 Place = tuple[Hashable, ...]
@@ -117,7 +116,7 @@ class CallReader(BatchReader):
         may_have_labels: bool = True,
         on_mesh: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        super().__init__(task, tables=Tables(task and task.labels))
+        super().__init__(task, tables=Tables(task and task.labels, columns_of(model)))
         self.call, self.needs_labels = Call.of(model), needs_labels
         self._model, self._may_have_labels, self._on_mesh = model, may_have_labels, on_mesh
         self._known: dict[Hashable, Fields] = {}
@@ -138,8 +137,11 @@ class CallReader(BatchReader):
         return self._fields(item, to_numpy, is_example=True).pick(item, to_numpy)
 
     def whole_set(self, data: RawItem) -> Batch:
-        if is_table(data):
-            return super().whole_set(data) if self.needs_labels else self.batch(self._inputs_in(data))
+        if self.tables and is_table(data):
+            if self.needs_labels:
+                return super().whole_set(data)
+            inputs = self.tables.inputs_in(data, self.takes_columns)
+            return self.batch(data if inputs is None else inputs)
         for key, table in fields_of(data).items():
             if is_table(table):
                 columns = list(table.columns)
@@ -150,27 +152,9 @@ class CallReader(BatchReader):
                     )
         return self.batch(data)
 
-    def _inputs_in(self, table: RawItem) -> RawItem:
-        """Without its labels and weights, unless the model takes all its columns, as one of x, y and z would."""
-        assert self.tables is not None
-        inputs, _, _ = self.tables.columns(table)
-        if len(inputs) == len(table.columns):
-            return table
-        rest, fields = (
-            stacked_columns(numbers_in(table, inputs), inputs),
-            Fields(dict.fromkeys(self.call.inputs[:1], ())),
-        )
-        if not self._merit(fields, np.zeros((2, len(table.columns)), rest.dtype), to_numpy, False):
-            return rest
-        if self._merit(fields, rest[:2], to_numpy, False):
-            self.warn_once("All the table's columns are taken as inputs. If one holds labels or weights, drop it.")
-        return table
-
-    def check_images(self, batch: Batch) -> None:
-        """A pretrained image model cannot look at its inputs' values inside a step, so it does that here."""
-        if origin_of(self._model) and (preprocessing := getattr(self._model, "preprocessing", None)):
-            for images in jax.tree.leaves(batch.inputs):
-                preprocessing.warn_unless_normalised(images)
+    def takes_columns(self, count: int) -> bool:
+        fields = Fields(dict.fromkeys(self.call.inputs[:1], ()))
+        return any(self._merit(fields, np.zeros((2, count), dtype), to_numpy, False) for dtype in ("f4", "i4"))
 
     def on_device(self, batch: PyTree) -> Batch:
         """For a batch inside a step, whose arrays are traced."""
@@ -377,14 +361,15 @@ class CallReader(BatchReader):
 class InputsReader(BatchReader):
     """Leaves the labels and the weights out of each item, for a function of the user's. The rest is one input."""
 
-    def __init__(self, model: nnx.Module) -> None:
-        super().__init__(tables=Tables(None))
-        self._call = Call.of(model) if callable(model) else None
+    def __init__(self, model: nnx.Module, task: Task) -> None:
+        super().__init__(task, tables=Tables(task.labels, columns_of(model)))
+        self._reader = CallReader(model, needs_labels=False) if callable(model) else None
+        self._call = self._reader.call if self._reader else None
 
     def whole_set(self, data: RawItem) -> Batch:
         if self.tables and is_table(data):
-            names, _, _ = self.tables.columns(data)
-            data = stacked_columns(numbers_in(data, names), names)
+            inputs = self.tables.inputs_in(data, self._reader.takes_columns if self._reader else None)
+            return self.batch(data if inputs is None else inputs)
         return super().whole_set(data)
 
     def _read(self, item: RawItem, convert: Callable[[RawItem], PyTree]) -> Batch:
@@ -393,7 +378,8 @@ class InputsReader(BatchReader):
         inputs = super()._read(item, convert)
         if isinstance(inputs, Mapping):
             names = LABEL_NAMES - set(self._call.required if self._call else ()) | _WEIGHT_NAMES
-            inputs = {key: value for key, value in inputs.items() if key not in keys_named(inputs, names)}
+            left_out = [*keys_named(inputs, names), self.task and self.task.labels]
+            inputs = {key: value for key, value in inputs.items() if key not in left_out}
             inputs = next(iter(inputs.values())) if len(inputs) == 1 else inputs
         elif isinstance(inputs, tuple) and len(inputs) <= 2 and not (self._call and len(self._call.required) > 1):
             if len(inputs) == 2 and self._call and len(self._call.inputs) > 1:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import class_names
+from nnxfit._base import names
 from nnxfit._base.checks import brief
 from nnxfit._base.task import Task
 from nnxfit._base.text import some
@@ -117,12 +117,10 @@ class Planner:
         uses = [use for use, _ in functions]
         _require_same_classes([use.source for use in uses])
         for use in uses:
-            class_names.compare(self._model, use.source.classes, use.source.name, trains=use.trains)
+            names.compare_classes(self._model, use.source.classes, use.source.name, trains=use.trains)
 
         tracer = Tracer(self._model, self._layout, lambda model: set_train_mode(model, wrt))
         labelled = [use for use, function in functions if (is_supervised if use.trains else function is None)]
-        for use in labelled:
-            self._for_call.check_images(use.first)
         described = self._describe_labelled(tracer, labelled, step, loss_fn)
         main, others = uses[0].source, [pair for pair in functions if pair[0].source not in described]
         own = own_steps.describe(tracer, self._said, others, described[main].head if main in described else None)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base.graph import Graph, eval_graph, types_of, without_sown
+from nnxfit._base.graph import Graph, eval_graph, types_of, with_values, without_sown
 from nnxfit._compiler import jaxprs
 from nnxfit._engine.layout import Layout
 from nnxfit._steps.clock import Clock
@@ -100,11 +100,16 @@ class Tracer:
     def trace(self, fn: Callable[[nnx.Module, PyTree], PyTree], use: Use) -> Traced:
         """`fn(model, batch)` for the first batch."""
         graph, types = self.graph(training=use.trains), spec_of(use.first).types()
+
+        def knowing_values(model: nnx.Module, batch: PyTree) -> PyTree:
+            with with_values(batch, use.first):
+                return fn(model, batch)
+
         with self.layout.active():
             if jax.config.jax_disable_jit:  # code that is being debugged may need real values
                 batch = jax.tree.map(lambda x, t: jnp.asarray(x, t.dtype), use.first, types)
                 return Traced(types_of(graph.apply(fn, graph.arrays, batch)))
-            program, outputs = graph.trace(fn, types)
+            program, outputs = graph.trace(knowing_values, types)
         return Traced(outputs, list(itertools.compress(jax.tree.leaves(outputs), jaxprs.sigmoids(program))))
 
     @cached_property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 from flax import nnx
 
-from nnxfit._base import class_names
+from nnxfit._base import names
 from nnxfit._base.graph import by_path, name_of
 from nnxfit._base.period import Period, parts
 from nnxfit._base.text import counted, some
@@ -76,7 +76,6 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
         seed=settings.seed,
     )
     _check_length(source, until)
-    class_names.give_to(model, source.classes if is_supervised else ())
     is_ours, steps = is_supervised or isinstance(train_step, GradientStep), _total_steps(source, until)
     _warn_of_rare_scores(settings, source, steps)
     if optimizer is None:
@@ -114,6 +113,8 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
         source, _with_options(train_step, settings), wrt, settings.augment, settings.microbatches, settings.bfloat16
     )
     job = planner.describe(training, sets, loss_fn)
+    tables = source.reader.tables
+    names.give_to(model, classes=source.classes, columns=tables and list(map(str, tables.inputs)))
     return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job, steps=steps)
 
 
@@ -163,9 +164,9 @@ def _warn_of_bfloat16(model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
     starts = [start for start, _ in pretrained_parts(model)]
     trained = by_path(nnx.state(model, wrt)) if starts else {}
     narrow = [path for path, array in trained.items() if getattr(array, "dtype", None) == jax.numpy.bfloat16]
-    if names := [name_of(path) for path in narrow if any(path[: len(start)] == start for start in starts)]:
+    if found := [name_of(path) for path in narrow if any(path[: len(start)] == start for start in starts)]:
         warnings.warn(
-            f"The run trains {some(names)} in bfloat16, which rounds small updates away. Train only adapters, or load "
+            f"The run trains {some(found)} in bfloat16, which rounds small updates away. Train only adapters, or load "
             "the model in float32 and pass compute_dtype=jnp.bfloat16 to fit.",
             stacklevel=5,
         )

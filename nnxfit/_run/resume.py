@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from nnxfit._base import class_names, cluster, devices, text
+from nnxfit._base import cluster, devices, names, text
 from nnxfit._base.cluster import warn
 from nnxfit._base.files import DamagedError
 from nnxfit._base.graph import Graph, name_of, without_sown
@@ -68,7 +68,8 @@ class _Chosen(NamedTuple):
 def find_start(plan: Plan, settings: Settings, identity: Json, stack: ExitStack) -> Start:
     """With `resume=True` and an earlier run, this locks it and loads its arrays into the user's objects."""
     record = runs.Record(log_name=settings.log_name, created=0, until=stored_name(settings.until), identity=identity)
-    record.classes = list(plan.training.source.classes) or class_names.carried_by(plan.model) or None
+    record.classes = list(plan.training.source.classes) or names.classes_of(plan.model) or None
+    record.columns = names.columns_of(plan.model) or None
     root, lock = settings.ckpt_root, None
 
     def lock_and_choose() -> _Chosen | None:

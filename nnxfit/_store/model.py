@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from nnxfit._base import buckets, checks, class_names, cluster, devices, files, graph, text
+from nnxfit._base import buckets, checks, cluster, devices, files, graph, names, text
 from nnxfit._base.files import DamagedError, PathLike
 from nnxfit._base.graph import Graph, Loaded, Types, name_of, require_concrete, without_intermediates
 from nnxfit._store import format, runs, storage, writer
@@ -18,7 +18,7 @@ from nnxfit._store.find import find, passed_over
 from nnxfit._store.runs import MANIFEST
 from nnxfit._store.shards import shards_of
 from nnxfit._types import Leaf, Shape
-from nnxfit._weights import origin, partial, tensor_files
+from nnxfit._weights import partial, tensor_files
 from nnxfit._weights.port import Ported, Rename
 
 M = TypeVar("M", bound=nnx.Module)
@@ -49,7 +49,7 @@ def save_ckpt(model: nnx.Module, path: PathLike, *, only: nnx.filterlib.Filter =
     picked = partial.pick(state, only)
     arrays = {state.paths[i]: _as_array(state.arrays[i]) for i in picked}
     about = {"kind": "model", "step": 0, **partial.about(state, picked)}
-    about |= {"classes": names} if (names := class_names.carried_by(model)) else {}
+    about |= names.stored(model)
     partial.warn_of_unsaved(model, state, picked)
     cluster.on_leader(lambda: _make_way(folder))
     if tensor_files.is_named(folder):
@@ -201,8 +201,8 @@ def fill(model: nnx.Module, folder: Path, only: nnx.filterlib.Filter = ..., rena
             changes[i] = tensor_files.placed(narrow, sharding)
     partial.warn_of_changes(state, changes, about, text.short_path(folder))
     state.write(model, graph.replaced(state.arrays, changes))
-    if only is ... and isinstance(names := about.get("classes"), list) and all(isinstance(x, str) for x in names):
-        class_names.give_to(model, names, replaces=origin.origin_of(model) is not None)
+    if only is ...:
+        names.give_to(model, classes=about.get("classes"), columns=about.get("columns"))
     if ported and (transposed := wanted.keys() & ported.transposed):
         _say(f"Transposed {text.counted(len(transposed), 'kernel')} from PyTorch's layout")
     others = (path for path in dict.fromkeys([*state.paths, *types]) if path not in wanted and path not in unsaved)

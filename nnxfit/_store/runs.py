@@ -37,7 +37,8 @@ _CLAIM = ".created"  # in a bucket, which has no folders, this object reserves a
 Schema = dict[str, type | UnionType]
 _RECORD: Schema = {"log_name": str, "created": int, "status": str, "done": dict, "epoch": int, "until": str}
 _RECORD |= {"best": dict | None, "identity": dict, "ckpt_dir": str | None, "log_dir": str | None}
-_OPTIONAL: Schema = {"hparams": dict | None, "launches": list, "classes": list | None}  # earlier runs lack them
+# The runs of earlier releases lack these.
+_OPTIONAL: Schema = {"hparams": dict | None, "launches": list, "classes": list | None, "columns": list | None}
 _DONE: Schema = {"steps": int, "epochs": int | float, "samples": int | float, "seconds": int | float}
 _BEST: Schema = {"metric": str | None, "value": int | float | None, "step": int, "epoch": int, "mode": str | None}
 
@@ -97,6 +98,7 @@ class Record:
     hparams: dict[str, Json] | None = None
     launches: list[dict[str, Json]] = field(default_factory=list)  # how the run was started, and then resumed
     classes: list[str] | None = None  # their names, where the data or the model has them
+    columns: list[str] | None = None  # the names of the inputs, where the data is a table
 
     def write(self, folder: Path) -> None:
         content = {"format": VERSION} | {key: getattr(self, key) for key in _RECORD | _OPTIONAL}

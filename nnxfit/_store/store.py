@@ -87,7 +87,7 @@ class RunStore:
         if (path := self.path_of(kind, about["step"])) is None:
             return
         about = about | runs.signature(self.record.created, path.name)
-        about |= {"classes": self.record.classes} if self.record.classes else {}
+        about |= {key: names for key in ("classes", "columns") if (names := getattr(self.record, key))}
 
         def prepare() -> list[str]:
             """Gives the newest checkpoints, whose chunks need not be stored again."""

@@ -53,23 +53,28 @@ class ImageFolder(Seeded):
             return [example for part in found for example in part]
 
     def _example(self, index: int, seed: tuple[int, ...] | None) -> dict[str, np.ndarray]:
-        image, generator = decode(self.paths[index]), self._generator_argument
-        drawn = {generator: np.random.default_rng(seed)} if generator else {}
-        example = {"image": np.asarray(self.transform(image, **drawn))}
+        image, extra = decode(self.paths[index]), self._generator_argument
+        if extra is None:
+            changed = self.transform(image)
+        else:
+            rng = np.random.default_rng(seed)
+            changed = (
+                self.transform(image, **{extra.name: rng})
+                if extra.kind == extra.KEYWORD_ONLY
+                else self.transform(image, rng)
+            )
+        example = {"image": np.asarray(changed)}
         return example if self.labels is None else example | {"label": self.labels[index]}
 
     @cached_property
-    def _generator_argument(self) -> str | None:
-        """The transform's argument `rng`, or else its second, if that has no default."""
+    def _generator_argument(self) -> inspect.Parameter | None:
+        """The transform's second argument, if it has no default."""
         try:
             _, *others = inspect.signature(self.transform).parameters.values()
         except ValueError:  # it has no signature to read
             return None
-        named = [each for each in others if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        return next(
-            (each.name for each in named if each.default is each.empty or (each.name, each.default) == ("rng", None)),
-            None,
-        )
+        named = (each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+        return next((each for each in named if each.default is each.empty), None)
 
     def warn_of_randomness(self, name: str, *, trains: bool) -> None:
         if self.transform is np.asarray or getattr(self.transform, "func", None) is ImageOps.fit:
@@ -80,7 +85,7 @@ class ImageFolder(Seeded):
             return
         _warn(
             f"The transform of {name} is random, and has no seed, so the run neither repeats nor resumes bit for bit. "
-            "Write it as transform(image, rng), and draw from that NumPy generator."
+            "Write it as transform(image, rng), with no default, and draw from that NumPy generator."
             if trains
             else f"The transform of {name} is random, so its results are not those of the images as they are. Give "
             "only the training part that transform, with train.with_transform(...)."

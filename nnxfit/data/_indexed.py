@@ -29,6 +29,8 @@ _UNEVEN_SHARES = 0.1  # by how much the chance of a draw may be off
 class IndexedExamples(Source):
     """Arrays, or examples with `len` and indexing."""
 
+    orders_itself = False
+
     def __init__(
         self, name: str, reader: BatchReader, batches: Batcher, *, trains: bool, is_share: bool | None
     ) -> None:

@@ -50,7 +50,7 @@ class BatchReader:
 
     def whole_set(self, data: RawItem) -> PyTree:
         """As `batch`, except that a field may be a list with a row for each example."""
-        if self.tables and is_table(data):
+        if self.tables and is_table(data) and (self.needs_labels or self.tables.columns(data)[1] is not None):
             return self.batch(self.tables.fields(data))
         if not (listed := listed_fields(data)):
             return self.batch(data)
@@ -261,6 +261,8 @@ def _from_torch(tensor: RawItem) -> np.ndarray:
 
 def _from_table(table: RawItem) -> np.ndarray | None:
     if all(isinstance(dtype, np.dtype) and dtype.kind in "iufc" for dtype in table.dtypes):
+        if missing := [repr(name) for name, column in table.items() if column.isna().any()]:
+            warnings.warn(f"The columns {some(missing, 12)} have missing values. Fill them with fillna.", stacklevel=1)
         return table.to_numpy()
     columns = [_from_series(column) for _, column in table.items()]
     if wrong := [repr(name) for name, c in zip(table.columns, columns, strict=True) if c is None or c.ndim != 1]:

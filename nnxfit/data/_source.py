@@ -15,6 +15,7 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.graph import by_path, name_of
+from nnxfit._compat import grain_epochs
 from nnxfit._compat.loaders import splits_a_shuffle
 from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
@@ -54,6 +55,7 @@ class Source:
     classes: Sequence[str] = ()  # their names, where known
     in_memory = False  # whether reading it through is cheap
     rereadable = True  # whether reading it through once more changes nothing that follows
+    orders_itself = True  # as against examples, which we shuffle
     endless = False
     one_shot = False
     replays = False  # whether reaching a cursor means reading the epoch up to it
@@ -63,6 +65,7 @@ class Source:
         self._is_share = is_share
         self._compares = is_share is None  # whether the processes go on checking that they have the same batches
         self.name, self.reader, self.hooks = name, reader, EpochHooks(hooked)
+        grain_epochs.warn_of_splits(hooked, orders_itself=self.orders_itself)
         self._sizes: set[int] = set()
         self._streaks = _blocks.ShapeStreaks()
         self._too_wide: set[int] = set()

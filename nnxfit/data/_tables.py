@@ -1,7 +1,7 @@
 """A pandas table that holds both the inputs and the labels."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -11,11 +11,26 @@ from nnxfit.data._fields import LABEL_NAMES, WEIGHTS
 
 
 class Tables:
-    """Takes apart the tables of one job. Later ones get the first one's order of columns."""
+    """Takes apart the tables of one job. Later ones get the first one's order of columns.
 
-    def __init__(self, declared: Hashable | None) -> None:
-        self._declared = declared
-        self._inputs: list[Hashable] | None = None
+    Args:
+        known: the input columns that the model was trained on, if any.
+    """
+
+    def __init__(self, declared: Hashable | None, known: Sequence[str] = ()) -> None:
+        self._declared, self._known = declared, known
+        self.inputs: list[Hashable] = []
+
+    def as_trained(self, table: Data) -> list[Hashable] | None:
+        """The columns that the model was trained on, in that order, if the table has them all."""
+        by_text = {str(name): name for name in table.columns}
+        if absent := [name for name in self._known if name not in by_text]:
+            warnings.warn(
+                f"The model was trained on the columns {_listed(absent)}, which this table lacks, so its columns go by "
+                "position.",
+                stacklevel=1,
+            )
+        return [by_text[name] for name in self._known] if self._known and not absent else None
 
     def columns(self, table: Data) -> tuple[list[Hashable], Hashable | None, Hashable | None]:
         """The names of the inputs, and of the labels and the weights if it is clear which they are."""
@@ -30,6 +45,24 @@ class Tables:
         weights = next((name for name in names if str(name).strip().lower() == WEIGHTS), None)
         return [name for name in names if name not in (label, weights)], label, weights
 
+    def inputs_in(self, table: Data, takes: Callable[[int], bool] | None) -> np.ndarray | None:
+        """For `predict`: the inputs as one array, or None for all columns as they are.
+
+        `takes` says whether the model runs on this many columns. One that takes x, y and z has no labels in y.
+        """
+        usual, label, weights = self.columns(table)
+        if inputs := self.as_trained(table):
+            if len(others := [name for name in usual if name not in inputs]) > (label is None):
+                warnings.warn(f"The model was not trained on {_listed(others)}, so they are ignored.", stacklevel=1)
+            return stacked(numbers_in(table, inputs), inputs)
+        if label is None and weights is None:
+            return None
+        if takes and takes(len(table.columns)):
+            if takes(len(usual)):
+                warnings.warn("All columns are taken as inputs. If one holds labels or weights, drop it.", stacklevel=1)
+            return None
+        return stacked(numbers_in(table, usual), usual)
+
     def fields(self, table: Data) -> dict[Hashable, np.ndarray]:
         """The inputs as one array, and the labels and any weights under the names that a job looks for."""
         inputs, label, weights = self.columns(table)
@@ -39,11 +72,11 @@ class Tables:
                 f"A table needs {usual if self._declared is None else f'the column {self._declared!r}'}, and has "
                 f"{_listed(inputs)}. Name it, as in task=Task('classes', labels='name'), or pass (inputs, labels)."
             )
-        self._inputs = self._inputs or inputs
-        if differing := set(inputs) ^ set(self._inputs):
+        self.inputs = self.inputs or self.as_trained(table) or inputs
+        if differing := set(inputs) ^ set(self.inputs):
             raise ValueError(
-                f"Only one of two tables has the columns {_listed(sorted(differing, key=str))}. Give both the same, "
-                "as by encoding categories before you split."
+                f"Only one of the model's tables has the columns {_listed(sorted(differing, key=str))}. Give "
+                "all the same, as by encoding categories before you split."
             )
         if unnamed := [name for name in inputs if str(name).startswith("Unnamed: ")]:
             warnings.warn(
@@ -53,7 +86,7 @@ class Tables:
             )
         arrays = numbers_in(table, list(table.columns))
         key = "label" if self._declared is None else self._declared
-        fields = {"features" if key == "inputs" else "inputs": stacked(arrays, self._inputs), key: arrays[label]}
+        fields = {"features" if key == "inputs" else "inputs": stacked(arrays, self.inputs), key: arrays[label]}
         return fields | ({} if weights is None else {WEIGHTS: arrays[weights]})
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnxfit._base.names import HeadNames
 from nnxfit._base.task import USUAL, CarriedTask
 from nnxfit._steps.token_loss import DeferredLogits, deferring
 from nnxfit.models._attention import Cache
@@ -96,7 +97,7 @@ class Decoder(nnx.Module):
     """Returns the logits of the next token at each position, or with classes, those of each text or each token."""
 
     classes: int | None
-    class_names: tuple[str, ...] | None = None
+    class_names = HeadNames()
     task = CarriedTask["Decoder"](lambda model: USUAL["classes" if model.classes else "next_token"])
 
     def __init__(self, config: DecoderConfig, head: DecoderHead, *, remat: bool = False, rngs: nnx.Rngs) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnxfit._base.names import HeadNames
 from nnxfit._base.task import USUAL, CarriedTask
 from nnxfit.models._common import run_block
 from nnxfit.models._layers import (
@@ -65,7 +66,7 @@ class Encoder(nnx.Module):
     """Returns the last hidden state, or a sentence embedding, or logits for each text or for each token."""
 
     head: nnx.Linear | TwoLayerHead | None
-    class_names: tuple[str, ...] | None = None
+    class_names = HeadNames()
     task = CarriedTask["Encoder"](lambda model: USUAL["other" if model.head is None else "classes"])
 
     def __init__(self, config: EncoderConfig, *, remat: bool = False, rngs: nnx.Rngs) -> None:

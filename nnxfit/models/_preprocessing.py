@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnxfit._base import text
+from nnxfit._base.graph import values_of
 from nnxfit._types import Json
 from nnxfit.models._hub import Config, Repository
 
@@ -95,19 +96,6 @@ class Preprocessing:
         images = images / 255 if jnp.issubdtype(images.dtype, jnp.integer) else images
         return (images - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
-    def warn_unless_normalised(self, images: np.ndarray | jax.Array) -> None:
-        """Normalised images have negative values, wherever a pixel is darker than the mean."""
-        if not jnp.issubdtype(images.dtype, jnp.floating) or not images.size or not any(self.mean):
-            return
-        low, high, brightest = images.min(), images.max(), (1 - min(self.mean)) / min(self.std)
-        if 0 <= low < high and not 1.001 < high <= brightest:
-            warnings.warn(
-                f"The images are floats from 0 to {1 if high < 2 else 255}, and the model takes floats as normalised "
-                "already, so its accuracy will be poor. Give it uint8 images, or model.preprocessing.normalize(images) "
-                "of floats from 0 to 1.",
-                stacklevel=1,
-            )
-
 
 def as_inputs(images: jax.Array, channels: int, preprocessing: Preprocessing | None) -> jax.Array:
     """Normalised floats with all the channels. Integer images are normalised, and floats are taken as they are."""
@@ -118,9 +106,24 @@ def as_inputs(images: jax.Array, channels: int, preprocessing: Preprocessing | N
         if preprocessing is None:
             raise ValueError("The model came without its preprocessing, so it takes only normalised floats.")
         x = preprocessing.normalize(x)
-    elif preprocessing is not None and not isinstance(images, jax.core.Tracer):
-        preprocessing.warn_unless_normalised(x)
+    elif preprocessing is not None and (values := values_of(images)) is not None:
+        with jax.ensure_compile_time_eval():
+            _warn_unless_normalised(values if hasattr(values, "dtype") else x, preprocessing)
     return jnp.broadcast_to(x, (*x.shape[:-1], channels))
+
+
+def _warn_unless_normalised(images: np.ndarray | jax.Array, wanted: Preprocessing) -> None:
+    """Normalised images have negative values, wherever a pixel is darker than the mean."""
+    if not images.size or not any(wanted.mean):
+        return
+    low, high, brightest = images.min(), images.max(), (1 - min(wanted.mean)) / min(wanted.std)
+    if 0 <= low < high and not 1.001 < high <= brightest:
+        warnings.warn(
+            f"The images are floats from 0 to {1 if high < 2 else 255}, and the model takes floats as normalised "
+            "already, so its accuracy will be poor. Give it uint8 images, or model.preprocessing.normalize(images) "
+            "of floats from 0 to 1.",
+            stacklevel=1,
+        )
 
 
 def _pair(size: Size | None) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from nnxfit._base import checks, cluster, devices, text
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import KeyPath
+from nnxfit._base.names import outputs_of
 from nnxfit._base.task import USUAL, Task
 from nnxfit._engine.fsdp import fsdp
 from nnxfit._types import Node, Shape
@@ -22,7 +23,7 @@ from nnxfit.models._encoder import TwoLayerHead
 from nnxfit.models._families import family_of
 from nnxfit.models._hub import Config, Repository
 from nnxfit.models._peft import SavedAdapter
-from nnxfit.models._recipe import Recipe, Source, Weight, arrays_of, by_short_name, outputs_of
+from nnxfit.models._recipe import Recipe, Source, Weight, arrays_of, by_short_name
 
 PROBLEM_TYPES = {
     "regression": Task("regression"),

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from nnxfit._base.graph import KeyPath, name_of
-from nnxfit._types import Node, Shape
+from nnxfit._types import Shape
 from nnxfit._weights.layouts import OLD_NAMES, PYTORCH_NAMES, Conversion, conversion
 from nnxfit._weights.tensor_files import TensorFiles
 from nnxfit.models._hub import Config, Repository
@@ -129,11 +129,6 @@ def _renamed(name: str, patterns: Iterable[tuple[str, str]]) -> str:
     for old, new in patterns:
         name = re.sub(r"\b" + re.escape(old).replace(r"\{\}", r"(\d+)") + r"\b", new.replace("{}", r"\1"), name)
     return name
-
-
-def outputs_of(model: Node) -> int | None:
-    """The number of the head's outputs, if the model has a head."""
-    return None if model.head is None else getattr(model.head, "out", model.head).kernel.shape[-1]
 
 
 def layers_of(model: nnx.Module) -> dict[KeyPath, nnx.Module]:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnxfit._base import checks, class_names, cluster, devices, files, text
+from nnxfit._base import checks, cluster, devices, files, text
 from nnxfit._base.files import PathLike
 from nnxfit._base.graph import Graph, by_path, name_of, require_concrete
+from nnxfit._base.names import classes_of, outputs_of
 from nnxfit._types import Json, Leaf, Node
 from nnxfit._weights import model_folder
 from nnxfit._weights.model_folder import Pending
@@ -24,7 +25,7 @@ from nnxfit.models._encoder import TwoLayerHead
 from nnxfit.models._families import family_of
 from nnxfit.models._hub import Config
 from nnxfit.models._pretrained import PROBLEM_TYPES
-from nnxfit.models._recipe import Family, Weight, arrays_of, layers_of, outputs_of
+from nnxfit.models._recipe import Family, Weight, arrays_of, layers_of
 
 _TINY = 2.0**-12
 _ZERO = Pending.of(np.zeros((), np.int64))
@@ -123,10 +124,7 @@ def _config(model: Node, family: Family, options: dict[str, Json], saved: dict[s
         if not is_plain or (last.bias is not None) != wanted.has_bias or is_deep != bool(wanted.hidden):
             form = "two layers" if wanted.hidden else f"an nnx.Linear with use_bias={wanted.has_bias}"
             raise ValueError(f"In Transformers this head is {form}, and the model's is not. Save it with save_ckpt.")
-    outputs, names = outputs_of(model) or 0, class_names.carried_by(model)
-    if names and len(names) != outputs and kind != "none":
-        warnings.warn(f"The model has {len(names)} class_names for {outputs} outputs, so none is saved.", stacklevel=3)
-    names = names if len(names) == outputs else []
+    outputs, names = outputs_of(model) or 0, classes_of(model)
     if not family.heads[kind].architecture:  # timm's
         kept = {key: value for key, value in options.items() if not key.startswith("label_")}
         arguments = {"model_args": options["model_args"] | {"num_classes": outputs}} if "model_args" in kept else {}

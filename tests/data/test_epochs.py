@@ -282,3 +282,15 @@ def test_a_stream_that_is_split_by_a_filter_on_positions_keeps_its_held_out_part
         with pytest.warns(UserWarning, match="held-out"):
             bare_fit(Net(), train.map(lambda row, seen=seen: seen.update(row["x"]) or row), batch_size=8, num_epochs=3)
         assert seen == set(range(8, 40))
+
+
+@pytest.mark.slow
+def test_grains_splits_that_repeat_or_may_leak_get_a_warning():
+    import grain
+
+    rows = grain.MapDataset.range(16).map(lambda i: (np.float32([i] * 6), i % 2))
+    with pytest.warns(UserWarning, match="every epoch has one order"):
+        bare_fit(Net(), rows.shuffle(0)[:8].batch(4).to_iter_dataset(), num_epochs=1)
+    drawn = rows.random_map(lambda row, rng: (row, rng.random()), seed=0).filter(lambda pair: pair[1] < 0.7)
+    with pytest.warns(UserWarning, match="filter after a random map"):
+        bare_fit(Net(), drawn.map(lambda pair: pair[0]), batch_size=16, num_epochs=1)

@@ -5,9 +5,9 @@ import optax
 import pandas as pd
 import pytest
 from flax import nnx
-from helpers import Net, assert_same, bare_fit, blobs, numpy_scores
+from helpers import Net, assert_same, bare_fit, blobs, numpy_scores, quiet_fit
 
-from nnxfit import Task, evaluate, predict
+from nnxfit import Task, evaluate, load_ckpt, predict
 from nnxfit.data import Batches
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -26,6 +26,20 @@ def test_a_table_trains_as_its_arrays_do():
     assert_same(trained(TABLE, augment=lambda key, batch: batch), expected, 1e-6)
     run = bare_fit(Net(), TABLE, TABLE[TABLE.columns[::-1]], optax.sgd(0.1), num_epochs=2)
     assert run.metrics["test/loss"] == pytest.approx(numpy_scores(expected(X), Y)["loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_and_its_checkpoint_know_their_columns():
+    table = TABLE.rename(columns={"Target": "kind"})
+    run, backwards = quiet_fit(Net(), table, num_epochs=1, task=Task("classes", labels="kind")), table.iloc[:, ::-1]
+    for model in (run.model, load_ckpt(Net(), run.best.path)):
+        np.testing.assert_allclose(predict(model, backwards), model(X), atol=1e-6)
+        np.testing.assert_array_equal(predict(model, backwards, fn=lambda _, x: x), X)
+    assert evaluate(model, TABLE.iloc[:, ::-1]) == pytest.approx(numpy_scores(model(X), Y), rel=1e-5)
+    with pytest.warns(UserWarning, match="trained on the columns 'a', which this table lacks"):
+        predict(model, TABLE.rename(columns={"a": "z"}))
+    with pytest.warns(UserWarning, match="columns 'b' have missing values"):
+        predict(Net(), TABLE.iloc[:, :6].assign(b=np.nan))
 
 
 def test_labels_and_weights_are_no_inputs():
@@ -54,7 +68,7 @@ def test_columns_at_fault_are_named(table, message):
 
 
 def test_two_tables_need_the_same_columns():
-    with pytest.raises(ValueError, match="Only one of two tables has the columns 'a', 'z'"):
+    with pytest.raises(ValueError, match="Only one of the model's tables has the columns 'a', 'z'"):
         bare_fit(Net(), TABLE, TABLE.rename(columns={"a": "z"}))
 
 

@@ -74,5 +74,7 @@ def test_the_names_of_the_classes_go_from_the_folders_to_checkpoints_and_to_tran
     loaded = [load_ckpt(pretrained("tiny"), path) for path in (run.best.path, "model.safetensors")]
     assert {each.class_names for each in (*loaded, pretrained("whole"), pretrained("adapter"))} == {names}
     assert loaded_whole("whole").config.id2label == dict(enumerate(names))
-    with pytest.raises(ValueError, match="numbers them as cat, dog"):
+    with pytest.raises(ValueError, match="numbers its own as cat, dog"):
         evaluate(pretrained("tiny", classes=["dog", "cat"]), image_folder("pets"))
+    loaded[0].head = nnx.Linear(8, 2, rngs=nnx.Rngs(0))
+    assert loaded[0].class_names is None

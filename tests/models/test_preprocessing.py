@@ -90,7 +90,11 @@ def test_floats_that_are_not_normalised_get_a_warning():
     Path("tiny/preprocessor_config.json").write_text("{}")
     model, pixels = pretrained("tiny"), np.stack([np.asarray(PHOTOS[0])[:8, :8]] * 2)
     for images in (pixels / 255, np.float32(pixels)):
-        for use in (model, lambda x: predict(model, x), lambda x: bare_fit(model, (x, np.arange(2)))):
+        for use in (
+            model,
+            lambda x: predict(model, x, fn=type(model).features),
+            lambda x: bare_fit(model, (x, np.arange(2))),
+        ):
             with pytest.raises(UserWarning, match="takes floats as normalised"):
                 use(images)
     np.testing.assert_allclose(predict(model, model.preprocessing.normalize(pixels)), predict(model, pixels), atol=1e-5)

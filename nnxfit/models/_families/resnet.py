@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 from flax import nnx
 
+from nnxfit._base.names import HeadNames
 from nnxfit._base.task import USUAL, CarriedTask
 from nnxfit.models._common import batch_norm, run_block
 from nnxfit.models._preprocessing import Preprocessing, as_inputs, from_processor, from_timm
@@ -45,7 +46,7 @@ class ResNet(nnx.Module):
     """
 
     head: nnx.Linear | None
-    class_names: tuple[str, ...] | None = None
+    class_names = HeadNames()
     remat = False
     task = CarriedTask["ResNet"](lambda model: USUAL["other" if model.head is None else "classes"])
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from nnxfit._base.names import HeadNames
 from nnxfit._base.task import USUAL, CarriedTask
 from nnxfit.models._common import run_block
 from nnxfit.models._layers import ACTIVATIONS, Block, BlockConfig, Context, widened
@@ -67,7 +68,7 @@ class ViT(nnx.Module):
     """
 
     head: nnx.Linear | None
-    class_names: tuple[str, ...] | None = None
+    class_names = HeadNames()
     task = CarriedTask["ViT"](lambda model: USUAL["other" if model.head is None else "classes"])
     _reads_patches = False  # whether the head reads the mean of the patches, beside the class token
 
