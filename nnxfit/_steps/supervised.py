@@ -67,7 +67,8 @@ class Supervised:
 
     def objective(self, model: nnx.Module, batch: Batch, clock: Clock) -> Result:
         if deferred := self._deferred(model, batch):
-            return token_loss.loss(*self.aligned(deferred, batch, self.masks), self.heads[""].classes), {}
+            mean = token_loss.loss(*self.aligned(deferred, batch, self.masks), self.heads[""].classes)
+            return scalar_loss(mean) if self._all_count("", batch.weights) else mean, {}
         return self.loss(self.call(model, batch.inputs, clock.key, training=True), batch, clock.epoch)
 
     def score(self, model: nnx.Module, batch: Batch, clock: Clock) -> dict[str, PyTree]:
@@ -145,12 +146,15 @@ class Supervised:
         form = self.heads[name].form if name in self.heads else None
         return form if form in ("tags", "values") else classes.known_form(outputs, labels)
 
+    def _all_count(self, name: str, weights: jax.Array | None) -> bool:
+        """Such a loss is added up by examples and not by labels. Resume points hold those sums."""
+        return name in self.heads and not self.heads[name].may_be_padded and not self.masks and weights is None
+
     def _default_loss(self, outputs: PyTree, labels: PyTree, weights: jax.Array | None) -> Result:
         means: dict[str, Loss] = {}
         for name, pair in paired(outputs, labels).items():
             losses, kept = classes.default_loss(*pair, self._form(name, *pair))
-            is_plain = name in self.heads and not self.heads[name].may_be_padded and not self.masks and weights is None
-            means[name] = losses.mean() if is_plain else classes.weighted_mean(losses, kept, weights)
+            means[name] = losses.mean() if self._all_count(name, weights) else classes.weighted_mean(losses, kept, weights)
         if "" in means:
             return means[""], {}
         size = len(jax.tree.leaves(labels)[0])

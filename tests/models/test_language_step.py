@@ -59,7 +59,7 @@ def test_a_step_on_packed_rows_is_the_plain_step_on_padded_ones(tied, remat, mic
     data = [example | {"sample_weight": weight} for example, weight in zip(EXAMPLES, each_weight, strict=True)]
     optimizer = nnx.Optimizer(ours, optax.sgd(1.0), wrt=nnx.Param)
     run = bare_fit(ours, Batches(data, 4, pack=56), None, optimizer, num_epochs=1, microbatches=microbatches)
-    assert run.step == 1 and run.metrics["train/loss"] == pytest.approx(value, rel=1e-5)
+    assert run.step == 1 and run.metrics["train/loss"] == pytest.approx(float(value), rel=1e-5)
     assert_same(ours, plain, 1e-4)
 
 
