@@ -15,6 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 # What XLA has compiled for one of these targets serves the next.
 test test-slow test-release test-lower-bounds: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
 
+# These two spend most of their time compiling tiny programs. The other targets compile as users do.
+test test-slow: export XLA_FLAGS += --xla_backend_optimization_level=0
+
 quickstart: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
 

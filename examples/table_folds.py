@@ -13,7 +13,7 @@ from flax import nnx
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import load_breast_cancer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -60,10 +60,11 @@ results = sweep(build, {"lr": [1e-3, 1e-2]}, seeds=range(5), name="folds", **opt
 print(results)
 
 logits = 0  # the five models of the best setting vote
-for run in (run for run in results.runs if run.hparams["lr"] == results.rows[0]["lr"]):
-    model = load_ckpt(build(run.hparams)["model"], run.best.path)
-    logits += predict(model, encoder(rest.iloc[folds[run.hparams["seed"]][0]])(test))
+for hparams, run in results.runs:
+    if hparams["lr"] == results.rows[0]["hparams"]["lr"]:
+        model = load_ckpt(build(hparams)["model"], run.best.path)
+        logits += predict(model, encoder(rest.iloc[folds[hparams["seed"]][0]])(test))
 encode = encoder(rest)
-linear = LogisticRegressionCV(cv=folds).fit(encode(rest).drop(columns="target"), rest["target"])
+linear = LogisticRegression().fit(encode(rest).drop(columns="target"), rest["target"])
 baseline = linear.score(encode(test).drop(columns="target"), test["target"])
 print(f"test accuracy: MLP {np.mean(logits.argmax(-1) == test['target']):.3f}, logistic regression {baseline:.3f}")

@@ -1,6 +1,7 @@
-"""Teaches DistilBERT to put back the commas and full stops of a text, as a tag for each word.
+"""Teaches DistilBERT to tag each word of a text about Python as plain, as code, or as the name of an argument.
 
-The text is the language reference that Python ships. A rule makes the labels: a word's tag is the mark after it.
+The text is the language reference that Python ships. A rule makes the labels from its markup, which is then removed:
+it has code in "quotes" and arguments between *stars*.
 """
 
 import argparse
@@ -21,10 +22,11 @@ flags.add_argument("--passages", type=int, default=700)
 flags.add_argument("--epochs", type=int, default=2)
 args = flags.parse_args()
 
-TAGS, WORDS = {"": 0, ",": 1, ".": 2}, 24
+TAGS, WORDS = {"": 0, '"': 1, "*": 2}, 24
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 paragraphs = dict.fromkeys(each for text in topics.values() for each in text.split("\n\n") if each[:1].isalpha())
-words = re.findall(r"([a-z]+)\W*?([,.]?)(?:\s|$)", " ".join(paragraphs).lower())
+spans = (span for each in paragraphs for span in re.findall(r'"[^"]+"|\*[^*]+\*|[^\s"*]+', each))
+words = [(word, span[0] if span[0] in TAGS else "") for span in spans for word in span.strip('"*').split()]
 
 
 def tagged(passage):
@@ -43,9 +45,13 @@ examples = [tagged(words[at : at + WORDS]) for at in range(0, args.passages * WO
 rest, test = split(examples, 0.15, seed=0)
 train, validation, test = (Batches(part, 16, pad=True) for part in (*split(rest, 0.15, seed=0), test))
 
-model = pretrained(args.model, head="tokens", classes=["none", "comma", "stop"])
-rate = optax.cosine_onecycle_schedule(args.epochs * len(train), 2e-4)
-optimizer = nnx.Optimizer(model, optax.adamw(rate), wrt=nnx.Any(nnx.PathContains("blocks"), nnx.PathContains("head")))
+model = pretrained(args.model, head="tokens", classes=["plain", "code", "argument"])
+rate = optax.cosine_onecycle_schedule(args.epochs * len(train), 1e-4)
+optimizer = nnx.Optimizer(
+    model,
+    optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)),
+    wrt=nnx.Any(nnx.PathContains("blocks"), nnx.PathContains("head")),
+)
 options = {"num_epochs": args.epochs, "eval_step": scores, "best": Best("f1"), "restore_best": True, "ckpt_dir": None}
 fit(model, train, validation, optimizer, **options)
-print(f"test F1 over the three tags: {evaluate(model, test, scores)['f1']:.3f}; with no marks at all it is below 0.334")
+print(f"test F1 over the three tags: {evaluate(model, test, scores)['f1']:.3f}; all plain would give under 0.334")

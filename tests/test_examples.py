@@ -211,8 +211,8 @@ def test_dinov2_beats_itself_from_scratch_by_a_wide_margin_and_names_new_images(
 
 
 @release
-def test_the_tagger_finds_commas_and_full_stops():
-    assert numbers(r"three tags: ([\d.]+)", example("tag_tokens").output)[0] > 0.55
+def test_the_tagger_finds_code_and_arguments():
+    assert numbers(r"three tags: ([\d.]+)", example("tag_tokens").output)[0] > 0.45
 
 
 @release

@@ -154,7 +154,9 @@ class Supervised:
         means: dict[str, Loss] = {}
         for name, pair in paired(outputs, labels).items():
             losses, kept = classes.default_loss(*pair, self._form(name, *pair))
-            means[name] = losses.mean() if self._all_count(name, weights) else classes.weighted_mean(losses, kept, weights)
+            means[name] = (
+                losses.mean() if self._all_count(name, weights) else classes.weighted_mean(losses, kept, weights)
+            )
         if "" in means:
             return means[""], {}
         size = len(jax.tree.leaves(labels)[0])
