@@ -74,10 +74,12 @@ def test_steps():
     assert run.status == "stopped" and run.best.value > 0.75 and len(checkpoints(run.ckpt_dir)) == 3
 
 
+@release
 def test_char_lm():
     assert float(re.search(r"bits per character (\S+)", example("char_lm", "--steps 150").output)[1]) < 3.6
 
 
+@release
 def test_vae():
     example("vae", "--epochs 8", 2048)
     elbo = [row["test/elbo"] for row in last_run().history]
@@ -134,6 +136,7 @@ def test_the_sweep_ranks_rates_by_their_runs_and_names_a_checkpoint_that_has_lea
         assert np.asarray(Image.open(picture).convert("L")).std() > 0
 
 
+@release
 def test_shadow_models():
     flags = "--num-experiments 6 --epochs 20 --batch 50 --lr 0.03 --eval-epochs 10 --save-epochs 10 --patience 20"
     example("shadow_models", f"{flags} --expid 2", 1000)

@@ -54,7 +54,8 @@ def test_four_devices_do_what_one_does_and_a_killed_run_resumes_bit_for_bit():
     assert_same(weights(pretrained("whole")), weights(four.model))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.release)])
+@pytest.mark.release
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_under_a_mesh_that_the_user_has_set(kind):
     found = []
     for mesh in (None, jax.make_mesh((2, 2), ("data", "fsdp"), (kind, kind))):

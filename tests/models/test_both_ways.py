@@ -53,17 +53,17 @@ def ids_of(value):
     ("kind", "config", "classes", "inputs"),
     [
         ("GPT2LMHeadModel", GPT2, None, TEXT),
-        ("Qwen2ForCausalLM", LLAMA, None, TEXT),
+        pytest.param("Qwen2ForCausalLM", LLAMA, None, TEXT, marks=pytest.mark.release),
         ("LlamaForCausalLM", TIED | {"pad_token_id": 0}, 3, TEXT),
-        ("BertModel", BERT, None, TEXT),
-        ("BertForPreTraining", BERT, 3, TEXT),
+        pytest.param("BertModel", BERT, None, TEXT, marks=pytest.mark.release),
+        pytest.param("BertForPreTraining", BERT, 3, TEXT, marks=pytest.mark.release),
         ("BertForMaskedLM", BERT, 3, TEXT),
-        ("DistilBertForMaskedLM", DISTILBERT, 3, TEXT),
+        pytest.param("DistilBertForMaskedLM", DISTILBERT, 3, TEXT, marks=pytest.mark.release),
         ("RobertaForMaskedLM", ROBERTA, 3, TEXT),
-        ("XLMRobertaForMaskedLM", ROBERTA, None, TEXT),
-        ("ViTModel", VIT, None, PICTURES),
+        pytest.param("XLMRobertaForMaskedLM", ROBERTA, None, TEXT, marks=pytest.mark.release),
+        pytest.param("ViTModel", VIT, None, PICTURES, marks=pytest.mark.release),
         ("Dinov2Model", DINO, 3, PICTURES),
-        ("ResNetForImageClassification", RESNET, 2, PICTURES),
+        pytest.param("ResNetForImageClassification", RESNET, 2, PICTURES, marks=pytest.mark.release),
     ],
     ids=ids_of,
 )
@@ -98,7 +98,7 @@ def test_some_of_gpt2s_fused_layers_with_unlike_ranks_and_scales():
     assert back.blocks[1].attention.value.lora_a.shape == (8, 3) and not hasattr(back.blocks[1].attention.key, "lora_a")
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.release)])
 def test_a_grown_table_trains_and_all_that_was_trained_is_saved(tied):
     base = saved("LlamaForCausalLM", **LLAMA, tie_word_embeddings=tied)
     model = pretrained("tiny")

@@ -34,7 +34,7 @@ def llama():
 
 @pytest.mark.slow
 @pytest.mark.lower_bounds
-@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+@pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.release), "mistral"])
 def test_each_prompt_gets_the_text_that_it_would_get_alone(family):
     windowed = {"model_type": "mistral", "sliding_window": 3, "tie_word_embeddings": False}
     untied = tiny_gpt2.arrays() | {"lm_head.weight": np.random.default_rng(1).standard_normal((20, 8), np.float32)}
@@ -76,7 +76,7 @@ def test_many_prompts_come_back_in_their_order_with_draws_that_follow_the_seed(l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (6, 0.8)])
+@pytest.mark.parametrize(("top_k", "top_p"), [pytest.param(None, None, marks=pytest.mark.release), (6, 0.8)])
 def test_tokens_are_drawn_with_the_right_probabilities(llama, top_k, top_p):
     logits = np.float64(call(llama, np.array([PROMPTS[0]]))[0, -1]) / 1.5
     order = np.argsort(-logits)[:top_k]

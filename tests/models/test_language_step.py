@@ -44,7 +44,9 @@ def test_packed_rows_get_numpys_scores_for_the_examples_alone():
 
 
 @pytest.mark.lower_bounds
-@pytest.mark.parametrize(("tied", "remat", "microbatches"), [(True, True, 2), (False, False, 1)])
+@pytest.mark.parametrize(
+    ("tied", "remat", "microbatches"), [(True, True, 2), pytest.param(False, False, 1, marks=pytest.mark.release)]
+)
 def test_a_step_on_packed_rows_is_the_plain_step_on_padded_ones(tied, remat, microbatches):
     folder, each_weight = tiny_llama.write(tie_word_embeddings=tied), np.arange(24, dtype=np.float32) % 3
     plain, ours = (tiny_llama.with_trained_adapters(pretrained(folder, remat=r), only=...) for r in (False, remat))
@@ -108,6 +110,7 @@ def test_blocks_share_one_program_and_frozen_weights_are_not_outputs_of_the_step
     assert weights(model, nnx.RngCount) == {name: count + run.step for name, count in counts.items()}
 
 
+@pytest.mark.release
 def test_a_packed_run_with_dropout_resumes_bit_for_bit():
     def train(folder, *callbacks):
         model = pretrained(tiny_llama.write(tie_word_embeddings=False), remat=True)
