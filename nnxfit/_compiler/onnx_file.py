@@ -76,7 +76,8 @@ def _inline(program: PyTree, *arguments: Leaf) -> list[Leaf]:
         elif name == "convert_element_type" and _saturates(operands[0], params["new_dtype"]):
             limits = np.iinfo(params["new_dtype"])
             within = lax.min(lax.max(operands[0], np.float32(limits.min)), np.float32(min(limits.max, 2**31 - 128)))
-            results = [eqn.primitive.bind(within, **params)]
+            # jax2onnx drops a cast to an integer that is cast back, so the fraction is cut off beforehand.
+            results = [eqn.primitive.bind(lax.sign(within) * lax.floor(lax.abs(within)), **params)]
         elif name == "dynamic_slice":
             results = [eqn.primitive.bind(operands[0], *_clamped(operands, params["slice_sizes"]), **params)]
         else:

@@ -121,12 +121,19 @@ def attend(
     def grouped(x: jax.Array) -> jax.Array:
         return x[:, :, None] if x.shape[1] == 1 else x.reshape(x.shape[0], groups, heads // groups, *x.shape[2:])
 
+    def folded(x: jax.Array, queries: int) -> jax.Array:
+        """The heads that share a key head become more queries of that head."""
+        x = jnp.broadcast_to(x, (*x.shape[:2], heads // groups, queries, x.shape[4]))
+        return x.reshape(*x.shape[:2], heads // groups * queries, x.shape[4])
+
     scaled, outputs = grouped(query * width**-0.5), []
     for queries, keys in _blocks(length, key.shape[2], visible):
         seen = grouped(visible.part(queries, keys))
-        factors = None if dropout is None else grouped(dropout[:, :, queries, keys])
-        bias = jnp.where(seen, np.float32(0), np.float32(_HIDDEN))
-        block = _one_block(scaled[..., queries, :], key[:, :, keys], value[:, :, keys], bias, factors)
+        size = queries.stop - queries.start
+        factors = None if dropout is None else folded(grouped(dropout[:, :, queries, keys]), size)
+        bias = folded(jnp.where(seen, np.float32(0), np.float32(_HIDDEN)), size)
+        block = _one_block(folded(scaled[..., queries, :], size), key[:, :, keys], value[:, :, keys], bias, factors)
+        block = block.reshape(batch, groups, heads // groups, size, width)
         outputs.append(block if visible.mask is None else jnp.where(seen.any(-1, keepdims=True), block, 0))
     return jnp.concatenate(outputs, -2).reshape(batch, heads, length, width).astype(query.dtype)
 
@@ -146,13 +153,13 @@ def _product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _weights(query: jax.Array, key: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The softmax's numerators and their sums. Dividing the outputs is cheaper than dividing every weight."""
-    scores = _product("bgnqd,bgkd->bgnqk", query, key) + bias
+    scores = _product("bgqd,bgkd->bgqk", query, key) + bias
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     return weights, weights.sum(-1, keepdims=True)
 
 
 def _mixed(weights: jax.Array, value: jax.Array, dropout: jax.Array | None) -> jax.Array:
-    return _product("bgnqk,bgkd->bgnqd", weights if dropout is None else weights * dropout, value)
+    return _product("bgqk,bgkd->bgqd", weights if dropout is None else weights * dropout, value)
 
 
 @jax.custom_jvp
@@ -169,7 +176,7 @@ def _one_block_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ..
     (query, key, value, bias, dropout), (d_query, d_key, d_value, *_) = primals, tangents
     weights, total = _weights(query, key, bias)
     outputs = _mixed(weights, value, dropout) / total
-    d_scores = _product("bgnqd,bgkd->bgnqk", d_query, key) + _product("bgnqd,bgkd->bgnqk", query, d_key)
+    d_scores = _product("bgqd,bgkd->bgqk", d_query, key) + _product("bgqd,bgkd->bgqk", query, d_key)
     d_weights = weights * d_scores
     d_mixed = _mixed(d_weights, value, dropout) + _mixed(weights, d_value, dropout)
     return outputs, (d_mixed - outputs * d_weights.sum(-1, keepdims=True)) / total
