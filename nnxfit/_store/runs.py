@@ -112,6 +112,8 @@ class Record:
         record = Record(**_typed(content, _RECORD | {k: v for k, v in _OPTIONAL.items() if k in content}, path))
         record.done = record.done and _typed(record.done, _DONE, path)
         record.best = record.best and _typed(record.best, _BEST, path)
+        if not all(isinstance(name, str) for name in (*(record.classes or ()), *(record.columns or ()))):
+            raise DamagedError(f"{path} is damaged: the names of its classes or columns are not all text.")
         return record
 
 
