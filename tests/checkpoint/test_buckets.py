@@ -415,7 +415,6 @@ def test_a_run_that_is_killed_in_a_bucket_resumes_on_a_disk(url):
     assert_same(load_ckpt(resumed.model, resumed.ckpt_dir, which="last"), kept)
 
 
-@pytest.mark.release
 def test_a_run_that_is_killed_on_a_disk_resumes_in_a_bucket(url):
     with pytest.raises(Crash):
         with_a_frozen_base("disk", crash_at(6))

@@ -317,7 +317,7 @@ def test_the_default_device_is_the_only_one_used():
     ("loss_fn", "task"),
     [
         (None, None),
-        pytest.param(cross_entropy, "next_token", marks=pytest.mark.release),
+        (cross_entropy, "next_token"),
         pytest.param(None, "next_token", marks=pytest.mark.release),
         pytest.param(cross_entropy, None, marks=pytest.mark.release),
     ],

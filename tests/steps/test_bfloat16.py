@@ -128,7 +128,7 @@ def test_outer_products_and_layers_that_ask_for_it_keep_float32():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", range(3))
 def test_any_graph_gets_the_gradient_that_casts_by_hand_give(seed):
     def network(product, kernels, x):
         values, random = [x], np.random.default_rng(seed)
