@@ -230,8 +230,13 @@ def warn_if_zero(optimizers: Mapping[str, nnx.Optimizer], steps: int | None) -> 
 
 def _stays_zero(schedule: optax.Schedule, steps: int | None) -> bool:
     counts = np.unique(np.linspace(0, steps - 1, 64).astype(np.int32)) if steps else _AHEAD
+
+    @jax.jit  # or each operation of the schedule would be compiled by itself
+    def nnxfit_rate(count: jax.Array) -> jax.typing.ArrayLike:
+        return schedule(count)
+
     with jax.set_mesh(None):  # from the middle, where a usual schedule shows at once that it is not zero
-        return not any(np.any(schedule(count)) for count in np.roll(counts, len(counts) // 2))
+        return not any(np.asarray(nnxfit_rate(count)).any() for count in np.roll(counts, len(counts) // 2))
 
 
 def _schedules(part: Part, state: PyTree, group: tuple[str, ...]) -> Iterator[_Schedule]:

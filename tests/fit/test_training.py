@@ -185,7 +185,8 @@ def test_a_run_traces_each_shape_once_whatever_its_epochs_and_periods():
         )
     # Working out the job takes one look at the model's output shapes, and one small program that tries the loss.
     assert traced[0] == 16 and sorted(traced[1:]) == [2, 5, 16, 16]
-    assert compiled in (["jit(nnxfit_steps)"] * 4, ["jit(nnxfit_probe)"] + ["jit(nnxfit_steps)"] * 4)
+    others = [name for name in compiled if name != "jit(nnxfit_probe)"]  # an earlier test may have compiled that one
+    assert sorted(others) == ["jit(nnxfit_rate)"] + ["jit(nnxfit_steps)"] * 4
 
 
 @pytest.mark.slow
