@@ -35,12 +35,14 @@ class RandomImages:
     side: int
     classes: int
     uint8: bool = False
+    per_pixel: bool = False  # whether each pixel has a label
 
     def load(self, examples):
         random = np.random.default_rng(0)
         shape = (examples, self.side, self.side, 3)
         images = random.integers(256, size=shape, dtype=np.uint8) if self.uint8 else random.standard_normal(shape, "f4")
-        return (images, random.integers(self.classes, size=examples, dtype=np.int32)), None
+        labels = random.integers(self.classes, size=shape[:3] if self.per_pixel else examples, dtype=np.int32)
+        return (images, labels), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +139,16 @@ REAL_MODELS = {
     ),
     "wide": resnet(steps=4, batch_size=16, widths=(64, 128, 256)),
     "depthwise": resnet(steps=4, batch_size=32, widths=(32, 64, 128), depthwise=True),
+    "decoder": made_up(
+        "Decoder", RandomTexts(length=768, vocabulary=2048), steps=4, batch_size=2, width=192, depth=3, heads=6
+    ),
+    "lstm": made_up("LSTM", RandomTexts(length=64, vocabulary=512), steps=8, batch_size=32, width=256, depth=2),
+    "unet": made_up(
+        "UNet", RandomImages(side=64, classes=4, per_pixel=True), steps=6, batch_size=8, widths=(16, 32, 64)
+    ),
+    "vit": made_up(
+        "ViT", RandomImages(side=32, classes=10), steps=6, batch_size=32, patch=4, width=192, depth=4, heads=3
+    ),
     "long": made_up("GPT", RandomTexts(length=1024, vocabulary=512), steps=4, batch_size=2, width=128, depth=2),
 }
 

@@ -1,5 +1,7 @@
 """The models in Flax NNX."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -105,7 +107,8 @@ class ResNet(nnx.Module):
 
 
 class GPTBlock(nnx.Module):
-    def __init__(self, width, heads, rngs):
+    def __init__(self, width, heads, rngs, causal=True):
+        self.causal = causal
         self.norms = nnx.List([nnx.LayerNorm(width, rngs=rngs) for _ in range(2)])
         self.attention = nnx.MultiHeadAttention(heads, width, decode=False, rngs=rngs)
         self.mlp = nnx.Sequential(
@@ -113,7 +116,7 @@ class GPTBlock(nnx.Module):
         )
 
     def __call__(self, x):
-        x += self.attention(self.norms[0](x), mask=jnp.tri(x.shape[1], dtype=bool))
+        x += self.attention(self.norms[0](x), mask=jnp.tri(x.shape[1], dtype=bool) if self.causal else None)
         return x + self.mlp(self.norms[1](x))
 
 
@@ -127,6 +130,89 @@ class GPT(nnx.Module):
 
     def __call__(self, tokens):
         return self.head(self.norm(self.blocks(self.words(tokens) + self.positions[...])))
+
+
+class DecoderBlock(nnx.Module):
+    def __init__(self, width, heads, rngs):
+        self.heads = heads
+        self.norm1 = nnx.RMSNorm(width, rngs=rngs)
+        self.norm2 = nnx.RMSNorm(width, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, use_bias=False, rngs=rngs)
+        self.out = nnx.Linear(width, width, use_bias=False, rngs=rngs)
+        self.gate = nnx.Linear(width, 3 * width, use_bias=False, rngs=rngs)
+        self.up = nnx.Linear(width, 3 * width, use_bias=False, rngs=rngs)
+        self.down = nnx.Linear(3 * width, width, use_bias=False, rngs=rngs)
+
+    def __call__(self, x):
+        qkv = jnp.unstack(self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+        x += self.out(nnxfit.models.attention(*qkv, causal=True).reshape(x.shape))
+        normed = self.norm2(x)
+        return x + self.down(nnx.silu(self.gate(normed)) * self.up(normed))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, data, width, depth, heads, rngs):
+        self.words = nnx.Embed(data.vocabulary, width, rngs=rngs)
+        self.positions = nnx.Param(jnp.zeros((data.length, width)))
+        self.blocks = nnx.Sequential(*(DecoderBlock(width, heads, rngs) for _ in range(depth)))
+        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.head = nnx.Linear(width, data.vocabulary, use_bias=False, rngs=rngs)
+
+    def __call__(self, tokens):
+        return self.head(self.norm(self.blocks(self.words(tokens) + self.positions[...])))
+
+
+class LSTM(nnx.Module):
+    def __init__(self, data, width, depth, rngs):
+        self.words = nnx.Embed(data.vocabulary, width, rngs=rngs)
+        self.layers = nnx.List([nnx.RNN(nnx.OptimizedLSTMCell(width, width, rngs=rngs)) for _ in range(depth)])
+        self.head = nnx.Linear(width, data.vocabulary, rngs=rngs)
+
+    def __call__(self, tokens):
+        x = self.words(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+def double_conv(inputs, outputs, rngs):
+    layers = []
+    for width in (inputs, outputs):
+        layers += [nnx.Conv(width, outputs, (3, 3), rngs=rngs), nnx.GroupNorm(outputs, 8, rngs=rngs), nnx.silu]
+    return nnx.Sequential(*layers)
+
+
+class UNet(nnx.Module):
+    def __init__(self, data, widths, rngs):
+        steps = list(itertools.pairwise(widths[::-1]))
+        self.down = nnx.List([double_conv(*sides, rngs) for sides in itertools.pairwise((3, *widths))])
+        self.enlarge = nnx.List([nnx.ConvTranspose(wide, narrow, (2, 2), (2, 2), rngs=rngs) for wide, narrow in steps])
+        self.up = nnx.List([double_conv(2 * narrow, narrow, rngs) for _, narrow in steps])
+        self.head = nnx.Conv(widths[0], data.classes, (1, 1), rngs=rngs)
+
+    def __call__(self, images):
+        x, skips = self.down[0](images), []
+        for block in self.down[1:]:
+            skips.append(x)
+            x = block(nnx.max_pool(x, (2, 2), (2, 2)))
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(jnp.concatenate([enlarge(x), skips.pop()], -1))
+        return self.head(x)
+
+
+class ViT(nnx.Module):
+    def __init__(self, data, patch, width, depth, heads, rngs):
+        self.patches = nnx.Conv(3, width, (patch, patch), patch, rngs=rngs)
+        self.token = nnx.Param(jnp.zeros((1, 1, width)))
+        self.positions = nnx.Param(0.02 * rngs.normal(((data.side // patch) ** 2 + 1, width)))
+        self.blocks = nnx.Sequential(*(GPTBlock(width, heads, rngs, causal=False) for _ in range(depth)))
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.head = nnx.Linear(width, data.classes, rngs=rngs)
+
+    def __call__(self, images):
+        x = self.patches(images)
+        x = jnp.concatenate([jnp.tile(self.token[...], (len(x), 1, 1)), x.reshape(len(x), -1, x.shape[-1])], 1)
+        return self.head(self.norm(self.blocks(x + self.positions[...]))[:, 0])
 
 
 def LoRA(data, name, rank, rngs):

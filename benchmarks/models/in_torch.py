@@ -120,6 +120,91 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
 
+class DecoderBlock(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.RMSNorm(width)
+        self.norm2 = nn.RMSNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.gate = nn.Linear(width, 3 * width, bias=False)
+        self.up = nn.Linear(width, 3 * width, bias=False)
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x):
+        qkv = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(functional.scaled_dot_product_attention(*qkv, is_causal=True).transpose(1, 2).flatten(2))
+        normed = self.norm2(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
+class Decoder(nn.Module):
+    def __init__(self, data, width, depth, heads):
+        super().__init__()
+        self.words = nn.Embedding(data.vocabulary, width)
+        self.positions = nn.Parameter(torch.zeros(data.length, width))
+        self.blocks = nn.Sequential(*(DecoderBlock(width, heads) for _ in range(depth)))
+        self.norm = nn.RMSNorm(width)
+        self.head = nn.Linear(width, data.vocabulary, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.words(tokens) + self.positions)))
+
+
+class LSTM(nn.Module):
+    def __init__(self, data, width, depth):
+        super().__init__()
+        self.words = nn.Embedding(data.vocabulary, width)
+        self.layers = nn.LSTM(width, width, depth, batch_first=True)
+        self.head = nn.Linear(width, data.vocabulary)
+
+    def forward(self, tokens):
+        return self.head(self.layers(self.words(tokens))[0])
+
+
+def double_conv(inputs, outputs):
+    layers = []
+    for width in (inputs, outputs):
+        layers += [nn.Conv2d(width, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU()]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):
+    def __init__(self, data, widths):
+        super().__init__()
+        steps = list(itertools.pairwise(widths[::-1]))
+        self.down = nn.ModuleList(double_conv(*sides) for sides in itertools.pairwise((3, *widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, 2) for wide, narrow in steps)
+        self.up = nn.ModuleList(double_conv(2 * narrow, narrow) for _, narrow in steps)
+        self.head = nn.Conv2d(widths[0], data.classes, 1)
+
+    def forward(self, images):
+        x, skips = self.down[0](images.permute(0, 3, 1, 2)), []
+        for block in self.down[1:]:
+            skips.append(x)
+            x = block(functional.max_pool2d(x, 2))
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([enlarge(x), skips.pop()], 1))
+        return self.head(x).permute(0, 2, 3, 1)
+
+
+class ViT(nn.Module):
+    def __init__(self, data, patch, width, depth, heads):
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, patch, patch)
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn((data.side // patch) ** 2 + 1, width))
+        self.blocks = nn.Sequential(*(encoder_layer(width, heads, 4 * width, "gelu") for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, data.classes)
+
+    def forward(self, images):
+        x = self.patches(images.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1)
+        return self.head(self.norm(self.blocks(x + self.positions))[:, 0])
+
+
 class LoRA(nn.Module):
     def __init__(self, data, name, rank):
         from peft import LoraConfig, get_peft_model
