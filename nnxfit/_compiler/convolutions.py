@@ -14,6 +14,7 @@ from nnxfit._compiler.jaxprs import Params
 Convolve = Callable[[Params, jax.Array, jax.Array], jax.Array]
 
 _MAX_TAPS = 49  # each is an operation to compile
+_MAX_PARTS = 8
 _NARROW = 16  # output channels
 
 
@@ -51,12 +52,18 @@ def _choose(image: list[int], kernel: list[int], params: Params) -> Convolve:
     if params["feature_group_count"] > 1:
         is_depthwise = inputs == 1 and outputs == image[-1] and math.prod(window) <= _MAX_TAPS
         return _depthwise if is_depthwise else _plain
-    if math.prod(image[1:-1]) < math.prod(window) <= _MAX_TAPS and set(params["lhs_dilation"]) == {1}:
+    is_spread, is_dense = (
+        set(params["lhs_dilation"]) != {1},
+        {*params["window_strides"], *params["rhs_dilation"]} == {1},
+    )
+    if math.prod(extent) == 1 and math.prod(window) > _MAX_TAPS:
+        return _pointwise_kernel_gradient
+    if not is_spread and (math.prod(window) == 1 or math.prod(image[1:-1]) < math.prod(window) <= _MAX_TAPS):
         return _as_product
-    if {*params["window_strides"], *params["rhs_dilation"]} != {1} or math.prod(window) > _MAX_TAPS:
+    if is_spread and is_dense:
+        return _transposed_kernel_gradient if math.prod(window) > _MAX_TAPS else _by_phases
+    if not is_dense or math.prod(window) > _MAX_TAPS:
         return _plain
-    if set(params["lhs_dilation"]) != {1}:
-        return _by_phases
     return _in_pairs if outputs <= _NARROW and window[-1] >= 3 and extent[-1] % 2 == 0 else _plain
 
 
@@ -102,7 +109,7 @@ def _in_pairs(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _as_product(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
-    """For an image that is smaller than the kernel, as at the end of a ResNet. XLA has no fast kernel for that."""
+    """For a kernel of one pixel, or an image that is smaller than the kernel, as at the end of a ResNet."""
     extent = _extent(image.shape, kernel.shape, params)
     views = _shifted(params, image, kernel.shape[:-2], params["rhs_dilation"], extent, params["window_strides"])
     rows = jnp.concatenate(views, -1).reshape(len(image) * math.prod(extent), -1)
@@ -141,11 +148,52 @@ def _depthwise(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array
 
 
 def _depthwise_kernel_gradient(params: Params, image: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """Here the image has its channels first and its examples last, and the cotangent stands for a huge kernel."""
-    extent, window = _extent(image.shape, cotangent.shape, params), cotangent.shape[:-2]
-    image, cotangent = image.swapaxes(0, -1), jnp.moveaxis(cotangent, -2, 0)
-    views = _shifted(params, image, extent, params["window_strides"], window, params["rhs_dilation"])
-    return jnp.stack([(view * cotangent).sum(range(image.ndim - 1)) for view in views]).reshape(1, *extent, -1)
+    """Here the image has its channels first and its examples last, and the cotangent stands for a huge kernel.
+
+    XLA copies an array before it sums it. So parts of the batch are first added up in one pass, which needs no copy.
+    """
+    extent = _extent(image.shape, cotangent.shape, params)
+    image, cotangent = lax.optimization_barrier(_padded(params, image.swapaxes(0, -1))), jnp.moveaxis(cotangent, -2, 0)
+    parts = max(count for count in range(1, _MAX_PARTS + 1) if len(image) % count == 0)
+    size, strides = len(image) // parts, (1, *params["rhs_dilation"], 1)
+    spans = [(length - 1) * stride + 1 for length, stride in zip((size, *cotangent.shape[1:]), strides, strict=True)]
+
+    def one_tap(corner: jax.Array) -> jax.Array:
+        def product(first: int) -> jax.Array:
+            view = lax.dynamic_slice(
+                image, (np.int32(first), *corner, np.int32(0)), spans, allow_negative_indices=False
+            )
+            return lax.slice(view, (0,) * view.ndim, spans, strides) * cotangent[first : first + size]
+
+        total = reduce(lax.add, map(product, range(0, len(image), size)))
+        return lax.optimization_barrier(total).sum(range(image.ndim - 1))
+
+    corners = np.int32(list(np.ndindex(*extent))) * np.int32(params["window_strides"])
+    return lax.map(one_tap, corners).reshape(1, *extent, -1)
+
+
+def _pointwise_kernel_gradient(params: Params, image: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """The gradient of a kernel of one pixel is a product, which needs no transposed copy of either operand."""
+    ones = (1,) * (image.ndim - 2)
+    (view,) = _shifted(params, image.swapaxes(0, -1), ones, ones, cotangent.shape[:-2], params["rhs_dilation"])
+    rows, cotangents = (x.reshape(-1, x.shape[-1]) for x in (view, jnp.moveaxis(cotangent, -2, 0)))
+    return jnp.einsum("ri,ro->io", rows, cotangents, precision=params["precision"]).reshape(len(image), *ones, -1)
+
+
+def _transposed_kernel_gradient(params: Params, image: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """XLA has no fast kernel for an image that is spread out with zeros. So the two operands change places."""
+    extent, spreads = _extent(image.shape, cotangent.shape, params), params["lhs_dilation"]
+    padding = tuple(
+        (size - 1 - low, size - 1 - high) for size, (low, high) in zip(extent, params["padding"], strict=True)
+    )
+    swapped = params | {"lhs_dilation": params["rhs_dilation"], "rhs_dilation": spreads, "padding": padding}
+    result = _plain(swapped, jnp.moveaxis(cotangent, -1, 0), jnp.moveaxis(image, 0, -1))
+    return jnp.flip(result, range(1, image.ndim - 1)).swapaxes(0, -1)
+
+
+def _padded(params: Params, image: jax.Array) -> jax.Array:
+    padding = [(*sides, spread - 1) for sides, spread in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    return lax.pad(image, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
 
 
 def _shifted(
@@ -157,8 +205,7 @@ def _shifted(
     strides: Sequence[int],
 ) -> list[jax.Array]:
     """Views of the padded image: `counts` of them along each axis, which start `steps` apart."""
-    padding = [(*sides, spread - 1) for sides, spread in zip(params["padding"], params["lhs_dilation"], strict=True)]
-    padded = lax.pad(image, np.float32(0), [(0, 0, 0), *padding, (0, 0, 0)])
+    padded = _padded(params, image)
     starts = (np.multiply(position, steps) for position in np.ndindex(*counts))
     spans = (np.array(lengths) - 1) * strides + 1
     return [padded[:, *map(slice, start.tolist(), (start + spans).tolist(), strides)] for start in starts]

@@ -42,6 +42,16 @@ def call(closed: core.ClosedJaxpr, *arrays: Leaf) -> list[Leaf]:
     return core.jaxpr_as_fun(closed)(*arrays)
 
 
+def call_part(
+    jaxpr: core.Jaxpr, eqns: Sequence[core.JaxprEqn], values: dict[core.Var, Leaf], outputs: Sequence[Leaf]
+) -> list[Leaf]:
+    """Computes `outputs` with some of a program's operations, from the `values` of the variables that they read."""
+    atoms = (*(atom for eqn in eqns for atom in eqn.invars), *outputs)
+    inputs = [var for var in dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)) if var in values]
+    part = jaxpr.replace(constvars=[], invars=inputs, eqns=list(eqns), outvars=list(outputs))
+    return call(core.ClosedJaxpr(part, []), *map(values.get, inputs))
+
+
 def rewrite(program: Any, rule: Rule) -> Any:
     """Replaces operations, at any depth.
 
@@ -82,10 +92,14 @@ def _rewritten(rule: Rule, program: Any, inside: Callable[[Any], Any]) -> Any:
         first = makers.get(eqn.invars[0]) if len(eqn.invars) == 1 and isinstance(eqn.invars[0], core.Var) else None
         if replacement := (first and _replacement([first, eqn], rule, own)) or _replacement([eqn], rule, own):
             eqn = replacement
-        elif eqn.primitive.name not in _OPAQUE:
-            eqn = with_bodies(eqn, inside)
+        else:
+            eqn = with_rewritten_bodies(eqn, inside)
         eqns.append(eqn)
     return program.replace(eqns=eqns)
+
+
+def with_rewritten_bodies(eqn: core.JaxprEqn, change: Callable[[core.Jaxpr], core.Jaxpr]) -> core.JaxprEqn:
+    return eqn if eqn.primitive.name in _OPAQUE else with_bodies(eqn, change)
 
 
 def _replacement(chain: list[Any], rule: Rule, readers: list[Params]) -> Any:

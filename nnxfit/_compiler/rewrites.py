@@ -1,7 +1,7 @@
 """Equivalent forms of operations that XLA runs slowly on a CPU, or wrongly. `benchmarks/operations.py` times them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -9,16 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, PartitionSpec
 
-from nnxfit._compiler import convolutions, jaxprs
+from nnxfit._compiler import convolutions, jaxprs, recurrences
 from nnxfit._compiler.jaxprs import Params
 from nnxfit._types import Leaf
 
 _LARGE_KERNEL = 2**16
 
 
-def faster_form(
+def for_cpu(program: ClosedJaxpr, *, one_device: bool) -> ClosedJaxpr:
+    """The program with every rewrite that applies."""
+    program = recurrences.with_products_outside(program) if one_device else program
+    return jaxprs.rewrite(program, partial(_faster_form, one_device=one_device))
+
+
+def _faster_form(
     name: str, operands: list[jax.ShapeDtypeStruct], params: Params, readers: list[Params], *, one_device: bool
 ) -> Callable[..., jax.Array] | None:
     """A rule for `jaxprs.rewrite`."""
@@ -26,6 +33,8 @@ def faster_form(
         return convolutions.faster_form(operands[0], operands[1], params, readers, one_device=one_device)
     if name == "dot_general" and one_device and _sums_over_leading_axes(params):
         return partial(_dense_kernel_gradient, params)
+    if name == "reduce_sum" and one_device and _sums_within_groups(operands[0], params["axes"]):
+        return partial(_sum_in_two_stages, params["axes"])
     if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p and _tiles(params):
         return partial(_max_pool_gradient, params["window_dimensions"])
     if name == "reduce_window_sum" and _is_plain_sum(operands[0], params) and _tiles(params):
@@ -72,6 +81,18 @@ def _dense_kernel_gradient(params: Params, left: jax.Array, right: jax.Array) ->
     matrices = (x.reshape(rows, math.prod(x.shape[count:])) for x in (left, right))
     product = lax.dot_general_p.bind(*matrices, **params | {"dimension_numbers": (((0,), (0,)), ((), ()))})
     return product.reshape(left.shape[count:] + right.shape[count:])
+
+
+def _sums_within_groups(array: jax.ShapeDtypeStruct, axes: Sequence[int]) -> bool:
+    """As GroupNorm does: over pixels, and over the few channels of each group."""
+    *outer, last = sorted(axes) or [None]
+    is_apart = last == array.ndim - 1 and array.ndim - 2 not in outer
+    return is_apart and array.dtype == jnp.float32 and math.prod(array.shape[i] for i in outer) >= array.shape[-1] > 1
+
+
+def _sum_in_two_stages(axes: Sequence[int], array: jax.Array) -> jax.Array:
+    # XLA starts with the short last axis, which leaves its vectors nearly empty. It would merge two sums in a row.
+    return lax.optimization_barrier(array.sum(sorted(axes)[:-1])).sum(-1)
 
 
 def _tiles(params: Params) -> bool:

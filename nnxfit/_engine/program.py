@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from nnxfit._compiler import jaxprs, rewrites
 from nnxfit._engine import cache
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
+from nnxfit._engine.memory import Needs
 from nnxfit._steps.clock import Clock
 from nnxfit._types import Leaf, PyTree
 from nnxfit.data._fields import BatchSpec
@@ -94,7 +94,7 @@ class Trace:
         self.changes, self.entry, self.findings = outputs
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
-            closed = jaxprs.rewrite(closed, partial(rewrites.faster_form, one_device=layout.mesh is None))
+            closed = rewrites.for_cpu(closed, one_device=layout.mesh is None)
         self.lifted = jaxprs.lift_constants(rewrites.without_padding(closed, layout.mesh, layout.parts))
 
 
@@ -131,9 +131,12 @@ class Program:
         self._next_slot = jax.jit(_next_slot, out_shardings=jax.tree.map(lambda x: x.sharding, (block, steps, steps)))
         self._future = cache.compiled(key, lambda: function.lower(*inputs))
 
-    def wait(self) -> None:
+    def wait(self) -> jax.stages.Compiled:
         """Waits for the compiler."""
-        self._future.result()
+        return self._future.result()
+
+    def needs(self) -> Needs | None:
+        return None if self._future.exception() else Needs.of(self.wait())
 
     def __call__(
         self, state: Arrays, totals: Totals, block: Arrays, steps: StepRange

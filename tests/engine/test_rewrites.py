@@ -13,6 +13,20 @@ from helpers import Net, assert_same, bare_fit, blobs, compilations, in_batches,
 import nnxfit
 from nnxfit._compiler import convolutions, jaxprs, rewrites
 
+CONVOLUTIONS = [
+    "_by_phases",
+    "_transposed_kernel_gradient",
+    "_in_pairs",
+    "_as_product",
+    "_pointwise_kernel_gradient",
+    "_depthwise",
+    "_depthwise_kernel_gradient",
+]
+
+
+def rewritten(fn, one_device=True):
+    return jaxprs.transformed(fn, functools.partial(rewrites.for_cpu, one_device=one_device))
+
 
 def both_gradients(fn, *arrays, one_device=True, changed=True):
     """XLA's own, and the rewritten ones from inside a loop."""
@@ -21,11 +35,17 @@ def both_gradients(fn, *arrays, one_device=True, changed=True):
     def looped(*xs):
         return jax.lax.map(lambda x: gradient(*x), [x[None] for x in xs])
 
-    rewritten = jaxprs.transformed(
-        looped, functools.partial(jaxprs.rewrite, rule=functools.partial(rewrites.faster_form, one_device=one_device))
-    )
-    assert not changed or str(jax.make_jaxpr(rewritten)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
-    return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(rewritten)(*arrays)]
+    faster = rewritten(looped, one_device)
+    assert not changed or str(jax.make_jaxpr(faster)(*arrays)) != str(jax.make_jaxpr(looped)(*arrays))
+    return jax.jit(gradient)(*arrays), [g[0] for g in jax.jit(faster)(*arrays)]
+
+
+def watch(monkeypatch, form):
+    """A list that is not empty once this rewrite has been used."""
+    module, used = convolutions if hasattr(convolutions, form) else rewrites, []
+    own = getattr(module, form)
+    monkeypatch.setattr(module, form, lambda *arguments: used.append(form) or own(*arguments))
+    return used
 
 
 def seeds(count, quick=(), slow=()):
@@ -57,11 +77,9 @@ def test_convolution_gradients(seed):
 
 @pytest.mark.lower_bounds
 @pytest.mark.parametrize("seed", seeds(8, quick=(0, 1), slow=(5,)))
-@pytest.mark.parametrize("form", ["_by_phases", "_in_pairs", "_as_product", "_depthwise", "_depthwise_kernel_gradient"])
+@pytest.mark.parametrize("form", CONVOLUTIONS)
 def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypatch):
-    random, rank, used = np.random.default_rng(seed), 1 + seed % 3, []
-    own = getattr(convolutions, form)
-    monkeypatch.setattr(convolutions, form, lambda *arguments: used.append(form) or own(*arguments))
+    random, rank, used = np.random.default_rng(seed), 1 + seed % 3, watch(monkeypatch, form)
 
     def draw(low, high):
         return tuple(random.integers(low, high, rank).tolist())
@@ -70,6 +88,11 @@ def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypa
     size, window, channels = draw(7, 10), draw(1, 4), (4, 3)
     if form == "_by_phases":
         settings["window_strides" if seed % 2 else "lhs_dilation"] = (*draw(1, 4)[1:], 2 + seed // 4)
+    elif form == "_transposed_kernel_gradient":
+        settings["lhs_dilation"], size = (*draw(1, 4)[1:], 2 + seed // 4), (*size[1:], 30)
+        window = (*window[1:], 2 + seed % 3)
+    elif form == "_pointwise_kernel_gradient":
+        settings["window_strides"], size, window = draw(1, 3), (*size[1:], 104), (1,) * rank
     elif form == "_in_pairs":
         settings["padding"][-1], size, window = (seed % 3, 2 - seed % 3), (*size[1:], 8), (*window[1:], 3)
     elif form == "_as_product":
@@ -123,11 +146,69 @@ def test_a_window_over_padding_that_is_not_zero():
     def slide(x):
         return jax.lax.reduce_window(jax.lax.pad(x, 10.0, [(1, 2, 1)]), 0.0, jax.lax.add, (2,), (1,), "VALID")
 
-    faster = jaxprs.transformed(
-        slide, functools.partial(jaxprs.rewrite, rule=functools.partial(rewrites.faster_form, one_device=True))
-    )
+    faster = rewritten(slide)
     assert "_sum_pool_gradient" in str(jax.make_jaxpr(faster)(jnp.ones(2)))
     assert faster(jnp.array([1.0, 2.0])).tolist() == [11, 11, 12, 12, 20]
+
+
+@pytest.mark.lower_bounds
+@pytest.mark.parametrize(("shape", "groups"), [((2, 5, 4, 12), 3), ((3, 9, 8), 2)])
+def test_group_norm_and_its_gradient(shape, groups, monkeypatch):
+    used, norm = watch(monkeypatch, "_sum_in_two_stages"), nnx.GroupNorm(shape[-1], groups, rngs=nnx.Rngs(0))
+    image = np.random.default_rng(0).standard_normal(shape, np.float32)
+    np.testing.assert_allclose(*both_gradients(norm, image), atol=1e-5)
+    assert used
+
+
+def convolution(**settings):
+    settings = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": ("NHWC", "HWIO", "NHWC")} | settings
+    return functools.partial(jax.lax.conv_general_dilated, **settings)
+
+
+IMAGE, KERNEL = (2, 8, 8, 4), (3, 3, 4, 2)
+TRANSPOSED = convolution(lhs_dilation=(2, 2), padding=[(2, 1)] * 2), IMAGE, KERNEL
+DEPTHWISE = convolution(feature_group_count=4), IMAGE, (3, 3, 1, 4)
+MEAN_POOL = functools.partial(nnx.avg_pool, window_shape=(2, 2), strides=(2, 2)), IMAGE
+OPERATIONS = {
+    "_in_order": (convolution(), IMAGE, (3, 3, 4, 17)),
+    "_by_phases": TRANSPOSED,
+    "_transposed_kernel_gradient": TRANSPOSED,
+    "_in_pairs": (convolution(), IMAGE, KERNEL),
+    "_as_product": (convolution(), (2, 2, 2, 4), KERNEL),
+    "_pointwise_kernel_gradient": (convolution(), IMAGE, (1, 1, 4, 2)),
+    "_depthwise": DEPTHWISE,
+    "_depthwise_kernel_gradient": DEPTHWISE,
+    "_dense_kernel_gradient": (jnp.dot, IMAGE, (4, 3)),
+    "_sum_in_two_stages": (lambda x: x.sum((1, 3)), IMAGE),
+    "_max_pool_gradient": (functools.partial(nnx.max_pool, window_shape=(2, 2), strides=(2, 2)), IMAGE),
+    "_sum_pool": MEAN_POOL,
+    "_sum_pool_gradient": MEAN_POOL,
+}
+
+
+@pytest.mark.lower_bounds
+@pytest.mark.parametrize("form", OPERATIONS)
+def test_nan_and_infinity_reach_what_they_reach_in_the_plain_operation(form, monkeypatch):
+    (operation, *shapes), random, used = OPERATIONS[form], np.random.default_rng(0), watch(monkeypatch, form)
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+
+    def gradients(*xs):
+        return jax.grad(lambda *xs: jnp.square(operation(*xs)).sum(), range(len(xs)))(*xs)
+
+    plain, faster = (
+        [jax.jit(change(each)) for each in (operation, gradients)] for change in (lambda fn: fn, rewritten)
+    )
+    for value in (np.nan, np.inf, -np.inf):
+        for place in random.integers(arrays[0].size, size=4):
+            image = arrays[0].copy()
+            image.flat[place] = value
+            np.testing.assert_allclose(faster[0](image, *arrays[1:]), plain[0](image, *arrays[1:]), atol=1e-5)
+            # A padded kernel's zeros may carry a NaN further in a gradient that has one anyway.
+            for expected, found in zip(*(each[1](image, *arrays[1:]) for each in (plain, faster)), strict=True):
+                assert np.isfinite(found).all() == np.isfinite(expected).all()
+                both = np.isfinite(found) & np.isfinite(expected)
+                np.testing.assert_allclose(found[both], expected[both], atol=1e-3, rtol=1e-4)
+    assert used
 
 
 @pytest.mark.lower_bounds
