@@ -65,7 +65,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"Cannot import {module} ({error}). It comes with nnxfit's extra {extra!r}: pip install 'nnxfit[{extra}]'."
+            f"Cannot import {module} ({error}). It comes with nnxfit's extra {extra!r}. In a clone of nnxfit, run "
+            f"pip install '.[{extra}]'. With its git URL, run pip install 'nnxfit[{extra}] @ git+URL'."
         ) from error
 
 

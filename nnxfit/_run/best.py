@@ -39,7 +39,8 @@ class Best:
 
     Attributes:
         metric: a name in the history, such as "valid/loss" or "train/loss". "loss" alone means "test/loss". None means
-            the accuracy if the labels are classes, and otherwise the loss.
+            "test/accuracy" for a task of classes, and "test/loss" for any other, such as tags or the next token.
+            Without `test_ds`, None keeps the final model.
         mode: "min" or "max". None infers it from a common name, such as "loss" or "accuracy".
         keep: how many of the best models stay on disk.
 

@@ -73,7 +73,7 @@ class _Shown(Generic[T]):
 
 
 class Run:
-    """The state and the results of a training run. `fit` returns one, and callbacks receive it.
+    """The state and the results of a training run. `fit` returns one, and callbacks receive it. It is read-only.
 
     Args:
         model: the model that is trained.
@@ -127,7 +127,7 @@ class Run:
 
     @property
     def best(self) -> BestModel | None:
-        """The best model so far (`metric`, `value`, `step`, `epoch`, `path`). Waits until its checkpoint is written."""
+        """The best model so far (`metric`, `mode`, `value`, `step`, `epoch`, `path`). Waits until it is written."""
         if isinstance(self._state.best, BestModels):
             self._state.best.flush()
         return self._state.best_so_far()
