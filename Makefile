@@ -10,7 +10,7 @@ install = $(PIP_INSTALL) uv && $(BIN)/python -m uv pip install --quiet --python 
 # uv leaves Python to write bytecode on the first import. Without it, each process of the tests compiles JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-release test-lower-bounds test-latest lint bench
+.PHONY: quickstart test test-slow test-release test-lower-bounds test-latest lint docs bench
 
 # What XLA has compiled for one of these targets serves the next.
 test test-slow test-release test-lower-bounds: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
@@ -56,6 +56,12 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The manual as a site, in build/site. A broken link to a page, a heading or a file is an error.
+docs: $(VENV)/.docs
+	rm -rf build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning docs build/site
+	@echo "Open build/site/index.html"
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/real_models.py

@@ -108,18 +108,9 @@ def test_reference_states_the_names_that_examples_get():
     assert re.findall(r"`(\w+)`", sentence) == list(EXAMPLE_SCOPE)
 
 
-def test_every_public_name_is_in_the_reference():
-    assert [name for name, _ in public() if not re.search(rf"`{name.rpartition('.')[2]}\b", REFERENCE)] == []
-
-
-def test_signatures_in_the_reference_name_real_arguments_in_their_order():
-    by_name = {name.rpartition(".")[2]: value for name, value in public()}
-    quoted = re.findall(r"(?:`|^)(\w+)\(([^`]+)\)\n?`", REFERENCE, re.MULTILINE)
-    quoted = [(name, arguments) for name, arguments in quoted if name not in ("help", "fn")]
-    assert {"fit", "evaluate", "Batches"} <= dict(quoted).keys()
-    for name, arguments in quoted:
-        named = re.findall(r"(?:^|,)\s*\**(\w+)", re.sub(r"\(.*?\)", "", arguments))
-        assert named == [each for each in parameters(by_name[name]) if each in named], name
+def test_the_reference_has_every_public_module():
+    modules = {name.rpartition(".")[0] for name, _ in public()}
+    assert set(re.findall(r"automodule:: (\S+)", REFERENCE)) == modules
 
 
 def test_importing_has_no_side_effect_and_fit_imports_no_other_framework():

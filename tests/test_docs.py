@@ -1,4 +1,4 @@
-"""The README's and the docs' code runs as written. Each page starts where the README's script ends."""
+"""The README's and the docs' code runs as written. A page's code runs by itself, or says what it continues."""
 
 import contextlib
 import copy
@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
+from follow import check, follow
 from helpers import ROOT
 
 import nnxfit
@@ -15,6 +16,9 @@ import nnxfit
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+CONTINUES = "\n\nThe code on this page continues [the first script](../README.md#the-first-script).\n\n"
+FOLLOWED = ("tutorial.md", "tutorial-language-model.md", "settings.md")  # each has a test of its own
+UNMARKED = ("debugging.md", "natural-gradient.md")  # they continue the script, and lack that sentence
 
 
 def blocks(page):
@@ -61,16 +65,20 @@ def test_the_readmes_script_learns(names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page)], ids=lambda page: page.name)
-def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, names, monkeypatch, capsys):
-    runs, fit = [], nnxfit.fit
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if blocks(page) and page.name not in FOLLOWED], ids=lambda page: page.name
+)
+def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, request, monkeypatch, capsys):
+    continues = CONTINUES in page.read_text()[:200] or page.name in UNMARKED
+    names, runs, fit = request.getfixturevalue("names") if continues else {}, [], nnxfit.fit
 
     def recording_fit(*arguments, **options):
         runs.append(fit(*arguments, **options))
         return runs[-1]
 
     monkeypatch.setattr(nnxfit, "fit", recording_fit)
-    names["fit"] = recording_fit
+    if continues:
+        names["fit"] = recording_fit
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for code, shown in blocks(page):
@@ -80,6 +88,36 @@ def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, nam
     assert [str(each.message) for each in caught if str(ROOT / "nnxfit") in each.filename] == []
     for run in runs:
         assert_sound(run)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning:nnxfit")
+def test_the_first_tutorial_resumes_a_killed_run_exactly_and_predicts_well():
+    names, _ = follow(ROOT / "docs/tutorial.md")
+    assert names["resumed"].ckpt_dir.name.startswith("killed") and names["resumed"].history == names["unbroken"].history
+    right = nnxfit.predict(names["model"], names["images"]).argmax(-1) == names["labels"]
+    assert names["scores"]["accuracy"] == pytest.approx(right.mean()) and right.mean() > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning:nnxfit")
+def test_the_second_tutorial_teaches_the_model_to_write_the_orders():
+    names, _ = follow(ROOT / "docs/tutorial-language-model.md")
+    assert names["right"] >= len(names["test"]) - 1
+
+
+@pytest.mark.slow
+def test_the_command_line_overrides_the_config_file_which_overrides_the_defaults():
+    follow(ROOT / "docs/settings.md")
+    assert nnxfit.load_run("checkpoints").hparams == {"lr": 0.01, "width": 256, "epochs": 5, "seed": 0}
+
+
+def test_shown_output_may_differ_in_its_numbers_and_not_in_its_words_or_order():
+    printed = "epoch  1/9  loss 0.5\nepoch 10/9  loss 1e-05\nFinished after 2 min\n"
+    check("epoch 2/3 loss 0.25\n...\nFinished after 4.6 s\n", printed)
+    for shown in ("Stopped after 4.6 s\n", "Finished after 4.6 s\nepoch 2/3 loss 0.25\n"):
+        with pytest.raises(AssertionError, match="The page shows"):
+            check(shown, printed)
 
 
 @each_page
@@ -99,8 +137,13 @@ def test_the_scripts_that_a_page_names_exist_and_take_its_flags(page):
         assert [flag for flag in re.findall(r"--[\w-]+", flags) if f'"{flag}"' not in source] in ([], ["--help"])
 
 
-def test_the_readme_lists_every_page_and_a_test_runs_every_example():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()] == []
+def test_the_readme_lists_every_page_as_the_site_does():
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+)\.md\)", README.read_text().split("## Manual")[1], re.MULTILINE)
+    assert sorted([*listed, "index"]) == sorted(page.stem for page in PAGES[1:])
+    assert re.findall(r"^[\w-]+$", (ROOT / "docs/index.md").read_text(), re.MULTILINE) == listed
+
+
+def test_a_test_runs_every_example():
     examples = {path.stem for path in (ROOT / "examples").glob("*.py")} - {"common"}
     tests = "".join(path.read_text() for path in (ROOT / "Makefile", *(ROOT / "tests").rglob("test_*.py")))
     assert [name for name in examples if not re.search(rf'example\("{name}"|{name}\.py', tests)] == []
