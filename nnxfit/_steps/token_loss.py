@@ -2,6 +2,7 @@
 
 The logits of a batch are often its largest array, and many of its positions have no label. So each row's labelled
 positions are moved to its front, the rows are cut into parts, and a part with no label is skipped.
+An accelerator skips none, since it would have to ask the host at each part which way to go.
 """
 
 import math
@@ -82,18 +83,23 @@ def _in_parts(logits: DeferredLogits, labels: jax.Array, weights: jax.Array | No
     labels = labels.reshape(rows, length).astype(jnp.int32)
     kept = classes.is_kept(labels, "index", ignored_by(classes.convention.value.declared))
     weights = kept * (jnp.float32(1) if weights is None else classes.spread(weights, kept.shape))
-    most = _MOST_LOGITS["cpu" if jax.default_backend() == "cpu" else "accelerator"] * jax.device_count()
+    most = _MOST_LOGITS["cpu" if _on_cpu() else "accelerator"] * max(jax.sharding.get_abstract_mesh().size, 1)
     tokens = max(min(rows * length // _LEAST_PARTS, most // vocabulary), _LEAST_TOKENS)
     count = min(max(math.ceil(rows * length / tokens), 2), length)
     size = math.ceil(length / count)
-    order = jnp.argsort(weights == 0, axis=1, stable=True)
+    order = jnp.argsort(weights == 0, axis=1, stable=True) if _on_cpu() else None
 
     def cut(x: jax.Array, fill: int) -> jax.Array:
-        x = jnp.take_along_axis(x, order.reshape(order.shape + (1,) * (x.ndim - 2)), 1, mode="promise_in_bounds")
+        if order is not None:
+            x = jnp.take_along_axis(x, order.reshape(order.shape + (1,) * (x.ndim - 2)), 1, mode="promise_in_bounds")
         x = jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)], constant_values=fill)
         return x.reshape(rows, count, size, *x.shape[2:]).swapaxes(0, 1)
 
     return _Parts(jnp.arange(count), cut(logits.features, 0), cut(labels, PADDING), cut(weights, 0))
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _loss_of(logits: jax.Array, part: _Parts) -> jax.Array:
@@ -104,7 +110,7 @@ def _unless_empty(function: Callable[[_Parts], PyTree], part: _Parts) -> PyTree:
     def zeros(part: _Parts) -> PyTree:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, part))
 
-    return jax.lax.cond(part.weights.any(), function, zeros, part)
+    return jax.lax.cond(part.weights.any(), function, zeros, part) if _on_cpu() else function(part)
 
 
 def _loss_of_part(structure: jax.tree_util.PyTreeDef, arrays: Arrays, part: _Parts) -> jax.Array:
@@ -134,7 +140,7 @@ def _total_loss_jvp(structure: jax.tree_util.PyTreeDef, primals: PyTree, tangent
 
     wide = jnp.promote_types(parts.features.dtype, jnp.float32)
     start = jax.tree.map(lambda x: jnp.zeros_like(x, wide), (0.0, trained))
-    (total, grads), d_features = jax.lax.scan(step, start, parts)
+    (total, grads), d_features = jax.lax.scan(step if _on_cpu() else add, start, parts)
     pairs = [(d_features, d_parts.features), *((grad, d_arrays[i]) for i, grad in grads.items())]
     changes = ((grad * tangent).sum() for grad, tangent in pairs if not isinstance(tangent, SymbolicZero))
     return total, sum(changes, jnp.zeros_like(total))

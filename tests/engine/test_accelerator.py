@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from helpers import ConvNet, Net, assert_same, bare_fit, blobs, compilations, in_batches, objective, plain_loop
@@ -11,6 +12,7 @@ from helpers import ConvNet, Net, assert_same, bare_fit, blobs, compilations, in
 from nnxfit import Callback, Period, gradient_step
 from nnxfit._engine import cache
 from nnxfit._engine.layout import Layout
+from nnxfit._steps import token_loss
 from nnxfit.data import _reader
 
 DATA = in_batches(blobs(50), 8)
@@ -52,6 +54,26 @@ def test_the_loop_over_microbatches_has_a_constant_bound(accelerator, lowered):
     for text in steps:
         (condition,) = re.findall(r"stablehlo\.while.*?cond \{(.*?)\} do", text, re.DOTALL)
         assert re.search(r"(%\w+) = stablehlo.constant dense<4>.*compare +LT, %\w+, \1\b", condition, re.DOTALL)
+
+
+@pytest.mark.lower_bounds
+def test_the_loss_in_parts_has_no_branch_and_is_the_loss_of_the_whole_logits(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    random = np.random.default_rng(0)
+    arrays = random.standard_normal((2, 67, 4), np.float32), random.standard_normal((4, 5), np.float32)
+    labels = np.where(np.arange(67) < 40, -100, random.integers(5, size=(2, 67)))  # so some parts have no label
+
+    def in_parts(features, kernel):
+        logits = token_loss.DeferredLogits(features, jax.tree_util.Partial(lambda kernel, x, part: x @ kernel, kernel))
+        return token_loss.loss(logits, labels, None, 5).total, token_loss.scores(logits, labels, None, 5)[0].total
+
+    def whole(features, kernel):
+        total = optax.softmax_cross_entropy_with_integer_labels((features @ kernel)[:, 40:], labels[:, 40:]).sum()
+        return total, total
+
+    ours, plain = (jax.jit(jax.value_and_grad(each, (0, 1), has_aux=True)) for each in (in_parts, whole))
+    assert not re.search(r"stablehlo\.(case|if|sort)", ours.lower(*arrays).as_text())
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5), ours(*arrays), plain(*arrays))
 
 
 @pytest.mark.slow
