@@ -1,4 +1,7 @@
-"""Times a ResNet-50 and a GPT-2 on one accelerator, in bfloat16 and on made-up data, and prints a Markdown table."""
+"""Times a ResNet-50 and a GPT-2 on one accelerator, in bfloat16 and on made-up data, and prints a Markdown table.
+
+With --compile it needs no accelerator: it compiles steps for an H100, and prints what the programs hold and do.
+"""
 
 import argparse
 import gc
@@ -69,7 +72,13 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--tiny", action="store_true", help="sizes that only show that the benchmark works")
     flags.add_argument("--skip", nargs="+", default=[], choices=CONTENDERS)
+    models = [*ACCELERATOR, "gpt-remat", "llama"]
+    flags.add_argument("--compile", nargs="*", choices=models, help="compile these models, or all")
     args = flags.parse_args()
+    if args.compile is not None:
+        import compiled  # it imports JAX, which PyTorch's processes must not
+
+        sys.exit(not compiled.report(args.compile))
     jobs = ACCELERATOR_TINY if args.tiny else ACCELERATOR
     names = [name for name in CONTENDERS if name not in args.skip]
     if importlib.util.find_spec("torch") is None:
