@@ -12,7 +12,7 @@ from flax import nnx
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
 from nnxfit._compiler import jaxprs, rewrites
-from nnxfit._engine import cache
+from nnxfit._engine import cache, memory
 from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.layout import Layout
 from nnxfit._engine.program import StepRange
@@ -62,6 +62,12 @@ class Scorer:
         reading: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> dict[str, Metric]:
         """`reading` gives a context for each wait on the data."""
+        with memory.explaining("evaluation", self._runner.demand):
+            return self._score(graph, state, moment, reading)
+
+    def _score(
+        self, graph: Graph, state: Arrays, moment: Moment, reading: Callable[[], AbstractContextManager[None]]
+    ) -> dict[str, Metric]:
         runner, done = self._runner, 0
         runner.bind(graph, state)
         recent: deque[Totals] = deque(maxlen=3)

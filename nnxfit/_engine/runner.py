@@ -18,6 +18,7 @@ from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.explicit import Changes
 from nnxfit._engine.guard import Weights, is_small
 from nnxfit._engine.layout import Check, Layout
+from nnxfit._engine.memory import Demand
 from nnxfit._engine.program import Findings, Program, StepRange, Trace, clock_at
 from nnxfit._steps.clock import Clock
 from nnxfit._steps.complete import Step
@@ -53,6 +54,7 @@ class Runner:
         self._graph: Graph = Graph(())
         self._weights: Weights | None = None
         self._types: list[jax.ShapeDtypeStruct] = []
+        self._largest: BatchSpec | None = None
         one_step = weakref.WeakMethod(self._one_step)  # a cycle would keep the model alive after the run
         self._jitted = nnx.jit(lambda *arguments: one_step()(*arguments), static_argnums=(0, 1))  # type: ignore[misc]
 
@@ -111,7 +113,13 @@ class Runner:
         return Destination(self.capacity, self.layout.own_rows, self._check or (lambda block: None))
 
     def put(self, block: Block) -> Arrays:
+        if self._largest is None or (block.spec != self._largest and block.spec.nbytes > self._largest.nbytes):
+            self._largest = block.spec
         return self.layout.put(block, self._check)
+
+    def demand(self) -> Demand | None:
+        """None before the first batch."""
+        return self._largest and Demand(self._largest.size, self._types, self.layout, needs=None)
 
     def run(
         self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, steps: StepRange
@@ -252,6 +260,10 @@ class FastRunner(Runner):
     def closes_over(self, arrays: Iterable[Leaf]) -> bool:
         constants = {id(array) for trace in self._traces.values() for array in trace.lifted.arrays}
         return bool(constants) and not constants.isdisjoint(map(id, arrays))
+
+    def demand(self) -> Demand | None:
+        demand, program = super().demand(), self._largest and self._programs.get(self._largest)
+        return demand._replace(needs=program.needs()) if demand and program else demand
 
     def run(
         self, state: Arrays, totals: Totals | None, spec: BatchSpec, block: Arrays, steps: StepRange

@@ -244,6 +244,7 @@ def _train(plan: Plan, settings: Settings, signals: Signals, stopwatch: Stopwatc
         ),
         reporters=Reporters(reporters),
         signals=signals,
+        memory_savers=plan.memory_savers,
     )
     with best.restoring(plan.model, plan.layout, signals) if settings.restore_best else nullcontext():
         loop.train(point)

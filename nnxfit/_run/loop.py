@@ -1,5 +1,7 @@
 """The training loop."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import jax
@@ -7,6 +9,7 @@ import numpy as np
 
 from nnxfit._base import cluster
 from nnxfit._base.period import Progress, crossed, fraction_done, reached, steps_to_next, stored_name
+from nnxfit._engine import memory
 from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.engine import Engine
 from nnxfit._engine.program import StepRange, Work
@@ -38,6 +41,7 @@ class Loop:
     checkpointer: Checkpointer
     reporters: Reporters
     signals: Signals
+    memory_savers: Sequence[str]
 
     def __post_init__(self) -> None:
         self._stopwatch = self.actions.stopwatch
@@ -84,7 +88,7 @@ class Loop:
                 raise Interrupted
             before = run.done
             self._start_steps()
-            with self._stopwatch("stepping"):
+            with self._stepping():
                 finished_call = self.engine.keep_pace()
                 timer.update(run.done.steps)
             run.done = run.done._replace(seconds=timer.seconds)
@@ -96,10 +100,16 @@ class Loop:
                 self._prepare_short_batches()
                 self._report_recent(*finished_call)
 
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """For starting steps and waiting for them. A step's error may come at either."""
+        with self._stopwatch("stepping"), memory.explaining("training", self.engine.runner.demand, self.memory_savers):
+            yield
+
     def _start_steps(self) -> None:
         """Starts one call to the device. It runs until the block ends or something is due."""
         run, feed, done = self.run, self.feed, self.run.done
-        with self._stopwatch("stepping"):
+        with self._stepping():
             if (block := feed.next_block()) is None:
                 with self.signals.uninterruptible():
                     run.done = done._replace(epochs=done.epochs + feed.consume(0))
@@ -253,7 +263,7 @@ class Loop:
         return Snapshot(point=point, graph=state.graph, arrays=list(state.arrays))
 
     def _wait_for_totals(self) -> Totals | None:
-        with self._stopwatch("stepping"):
+        with self._stepping():
             totals = self.engine.wait()
         self._raise_if_diverged()
         return totals

@@ -1,6 +1,7 @@
 """From `fit`'s arguments to what is trained, on what, and how it is scored."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
@@ -36,6 +37,7 @@ class Plan:
     layout: Layout
     job: Job
     steps: int | None  # the run's length, where it is known
+    memory_savers: tuple[str, ...]  # the options that this job could still take, as advice
 
     @property
     def training(self) -> DataAndStep:
@@ -115,7 +117,24 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
     job = planner.describe(training, sets, loss_fn)
     tables = source.reader.tables
     names.give_to(model, classes=source.classes, columns=tables and list(map(str, tables.inputs)))
-    return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job, steps=steps)
+    savers = tuple(_memory_savers(model, training, layout))
+    return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job, steps=steps, memory_savers=savers)
+
+
+def _memory_savers(model: nnx.Module, training: Training, layout: Layout) -> Iterator[str]:
+    modules, step = [module for _, module in nnx.iter_modules(model)], training.train_step
+    if step is None or isinstance(step, GradientStep):
+        options = step or training
+        has_statistics = any(isinstance(each, nnx.BatchNorm) for each in modules)
+        if not has_statistics and training.source.specs[0].size > options.microbatches * layout.parts:
+            yield f"Pass microbatches={2 * options.microbatches} or more, which keeps the size of the batch."
+        if not options.bfloat16:
+            yield "Pass compute_dtype=jnp.bfloat16."
+    remats = {remat for each in modules if isinstance(remat := getattr(each, "remat", None), bool)}
+    if False in remats:
+        yield "Build the model with remat=True, as in pretrained(name, remat=True)."
+    elif not remats:
+        yield "Call the model's blocks under nnx.remat."
 
 
 def _with_options(step: TrainStep | None, settings: Settings) -> TrainStep | None:
