@@ -40,6 +40,11 @@ def _squared_error_sqrt(outputs: PyTree, noise: PyTree) -> PyTree:
 HESSIAN_SQRTS: dict[str, HessianSqrt] = {"cross_entropy": _cross_entropy_sqrt, "squared_error": _squared_error_sqrt}
 
 
+def _noise_like(key: jax.Array, outputs: jax.Array) -> jax.Array:
+    # A vector has the same values. XLA's CPU backend takes far longer to compile a matrix with short rows.
+    return jax.random.normal(key, (outputs.size,)).reshape(outputs.shape)
+
+
 @dataclass(frozen=True)
 class NaturalStep:
     """`read(model, batch)` gives the steps of the job, and the batch as they take it."""
@@ -71,7 +76,7 @@ class NaturalStep:
         def fisher_sample() -> PyTree:
             leaves, structure = jax.tree.flatten(outputs)
             keys = jax.tree.unflatten(structure, list(jax.random.split(clock.key, len(leaves))))
-            noise = jax.tree.map(lambda k, x: jax.random.normal(k, x.shape), keys, outputs)
+            noise = jax.tree.map(_noise_like, keys, outputs)
             scaled = jax.tree.map(lambda z, x: z.astype(x.dtype), self.hessian_sqrt(outputs, noise), outputs)
             return nnx.as_pure(pure.as_state(pull_back(scaled)[0]))
 
