@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from nnxfit._base.graph import by_path
 from nnxfit._compat.optax_parts import stored_as
 from nnxfit._types import PyTree
 from nnxfit.optim._average import debiased_gain
+from nnxfit.optim._inverse import invert_all
 
 
 class Preconditioner(NamedTuple):
@@ -45,17 +47,23 @@ class PreconditionState(NamedTuple):
     estimate: PyTree
 
 
-def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> optax.GradientTransformationExtraArgs:
+def precondition(
+    preconditioner: Preconditioner, *, sample_every: int = 1, empirical_batch_size: int | None = None
+) -> optax.GradientTransformationExtraArgs:
     """Preconditions each update with an estimate of the Fisher matrix, and then adds a new sample to the estimate.
 
     Put it first in an `optax.chain`, before momentum and the learning rate.
 
     Args:
         preconditioner: the estimate: `diagonal_fisher()`, `kronecker_fisher()`, or your own.
-        sample_every: a sample is taken once in this many steps. The other steps save a backward pass.
+        sample_every: a sample is taken once in this many steps. The other steps only apply the estimate.
+        empirical_batch_size: the number of examples that a gradient is the mean of. If it is given, the sample is the
+            gradient times the square root of this number, which estimates the empirical Fisher matrix. That needs no
+            second backward pass, and works with any loss and any train step.
 
     Returns:
-        An optax transformation. Its `update` needs the argument `fisher_sample`, which `natural_gradient_step` passes.
+        An optax transformation. Without `empirical_batch_size`, its `update` needs the argument `fisher_sample`, which
+        `natural_gradient_step` passes.
 
     >>> from nnxfit.optim import diagonal_fisher, precondition
     >>> tx, one = precondition(diagonal_fisher(damping=1.0, max_norm=None)), jnp.ones(1)
@@ -63,6 +71,10 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
     >>> second, state = tx.update(one, state, fisher_sample=lambda: one)
     >>> first.item(), round(second.item(), 3)
     (1.0, 0.5)
+    >>> tx = precondition(diagonal_fisher(damping=1.0, max_norm=None), empirical_batch_size=9)
+    >>> _, state = tx.update(one, tx.init(one))
+    >>> round(tx.update(one, state)[0].item(), 3)  # 1 / (9 * 1**2 + 1)
+    0.1
     """
     sample_every = checks.whole("sample_every", sample_every)
     for name in Preconditioner._fields:
@@ -90,7 +102,21 @@ def precondition(preconditioner: Preconditioner, *, sample_every: int = 1) -> op
             estimate = jax.lax.cond(state.updates % sample_every == 0, consume, lambda e: e, state.estimate)
         return updates, PreconditionState(jnp.asarray(optax.safe_increment(state.updates)), estimate)
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    if empirical_batch_size is None:
+        return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    batch_size = checks.whole("empirical_batch_size", empirical_batch_size)
+
+    @stored_as(
+        "nnxfit.precondition", preconditioner=preconditioner, sample_every=sample_every, empirical_batch_size=batch_size
+    )
+    def empirical_update(
+        updates: optax.Updates, state: PreconditionState, params: optax.Params = None, **_: object
+    ) -> tuple[PyTree, PreconditionState]:
+        if any(map(jnp.iscomplexobj, jax.tree.leaves(updates))):
+            raise TypeError("precondition cannot train complex weights. Use an optax optimizer alone.")
+        return update(updates, state, fisher_sample=lambda: optax.tree.scale(math.sqrt(batch_size), updates))
+
+    return optax.GradientTransformationExtraArgs(init, empirical_update)  # type: ignore[arg-type]
 
 
 class DiagonalState(NamedTuple):
@@ -196,8 +222,7 @@ def kronecker_fisher(
 
     def init(params: optax.Params) -> KroneckerState:
         kernels, rest = _separate(params)
-        identities = [Factors(*(_identity(n, block_size) for n in _sides(kernel))) for kernel in kernels]
-        moments = jax.tree.map(jnp.zeros_like, identities)
+        moments, identities = _first_factors(tuple(map(_sides, kernels)), block_size)
         return KroneckerState(
             samples=jnp.zeros((), jnp.int32), moments=moments, inverses=identities, rest=diagonal.init(rest)
         )
@@ -213,7 +238,7 @@ def kronecker_fisher(
         moments = jax.tree.map(lambda old, new: old + gain * (new - old), state.moments, seen)
         inverses = jax.lax.cond(
             state.samples % invert_every == 0,
-            lambda: [_invert(each, _sides(k), damping) for each, k in zip(moments, kernels, strict=True)],
+            lambda: _invert(moments, kernels, damping),
             lambda: state.inverses,
         )
         return KroneckerState(
@@ -260,6 +285,13 @@ def _sides(kernel: jax.Array) -> tuple[int, int]:
     return math.prod(kernel.shape[:-1]), kernel.shape[-1]
 
 
+@partial(jax.jit, static_argnums=(0, 1))  # one program, where each operation would be compiled for each shape
+def _first_factors(sides: tuple[tuple[int, int], ...], block_size: int) -> tuple[list[Factors], list[Factors]]:
+    """The moments and the inverses before the first sample."""
+    identities = [Factors(*(_identity(width, block_size) for width in pair)) for pair in sides]
+    return jax.tree.map(jnp.zeros_like, identities), identities
+
+
 def _identity(width: int, block_size: int) -> jax.Array:
     blocks = math.ceil(width / block_size)
     return jnp.tile(jnp.eye(math.ceil(width / blocks), dtype=jnp.float32), (blocks, 1, 1))
@@ -268,7 +300,9 @@ def _identity(width: int, block_size: int) -> jax.Array:
 def _in_blocks(matrix: jax.Array, like: jax.Array) -> jax.Array:
     """The rows of `matrix`, grouped as the blocks of `like` are, and padded with zeros."""
     blocks, size, _ = like.shape
-    return jnp.pad(matrix, ((0, blocks * size - len(matrix)), (0, 0))).reshape(blocks, size, -1)
+    if missing := blocks * size - len(matrix):
+        matrix = jnp.pad(matrix, ((0, missing), (0, 0)))
+    return matrix.reshape(blocks, size, -1)
 
 
 def _second_moments(sample: jax.Array, like: Factors) -> Factors:
@@ -282,18 +316,24 @@ def _multiply(update: jax.Array, inverses: Factors) -> jax.Array:
         return (blocks @ _in_blocks(matrix, blocks)).reshape(-1, matrix.shape[1])[: len(matrix)]
 
     matrix = from_left(inverses.inputs, update.reshape(_sides(update)).astype(jnp.float32))
-    return from_left(inverses.outputs, matrix.T).T.reshape(update.shape).astype(update.dtype)
+    # With one block, a product from the right saves two transposed copies.
+    matrix = matrix @ inverses.outputs[0] if len(inverses.outputs) == 1 else from_left(inverses.outputs, matrix.T).T
+    return matrix.reshape(update.shape).astype(update.dtype)
 
 
-def _invert(moments: Factors, sides: tuple[int, int], damping: float) -> Factors:
+def _invert(moments: list[Factors], kernels: list[jax.Array], damping: float) -> list[Factors]:
+    damped = [_damped(each, _sides(kernel), damping) for each, kernel in zip(moments, kernels, strict=True)]
+    return jax.tree.unflatten(jax.tree.structure(damped), invert_all(jax.tree.leaves(damped)))
+
+
+def _damped(moments: Factors, sides: tuple[int, int], damping: float) -> Factors:
     trace = jnp.maximum(jnp.trace(moments.inputs, axis1=1, axis2=2).sum(), 1e-30)
 
-    def invert(factor: jax.Array, width: int, other: int) -> jax.Array:
+    def damp(factor: jax.Array, width: int, other: int) -> jax.Array:
         # Scaled so, the two factors have equal mean eigenvalues and their product is the estimate.
         scaled = factor * jnp.sqrt(width / other / trace)
-        identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
         # The second term keeps the factorisation clear of float32's rounding when curvature is huge.
         ridge = math.sqrt(damping) + 1e-6 * jnp.sqrt(trace * width / other)
-        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(scaled + ridge * identity), True), identity)
+        return scaled + ridge * jnp.eye(factor.shape[-1], dtype=factor.dtype)
 
-    return Factors(invert(moments.inputs, *sides), invert(moments.outputs, *reversed(sides)))
+    return Factors(damp(moments.inputs, *sides), damp(moments.outputs, *reversed(sides)))

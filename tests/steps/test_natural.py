@@ -9,8 +9,10 @@ from flax import nnx
 from helpers import ConvNet, Net, assert_same, bare_fit, blobs, cross_entropy, in_batches, plain_loop
 from jax.flatten_util import ravel_pytree
 
-from nnxfit import Period, natural_gradient_step
+from nnxfit import Period, metrics, natural_gradient_step
+from nnxfit._compat.optax_parts import anatomy
 from nnxfit.optim import Preconditioner, diagonal_fisher, kronecker_fisher, precondition
+from nnxfit.optim._inverse import _by_cholesky, invert_all
 
 X, Y = blobs(5)
 
@@ -66,7 +68,7 @@ def test_an_update_uses_the_estimate_from_before_its_own_sample(every, factors):
     assert_same(model, plain, 1e-5)
 
 
-@pytest.mark.parametrize(("shape", "block_size"), [((5, 3), 8), ((2, 2, 2, 3), 8), ((5, 3), 3)])
+@pytest.mark.parametrize(("shape", "block_size"), [((5, 3), 8), ((2, 2, 2, 3), 8), ((5, 3), 3), ((5, 3), 2)])
 def test_the_preconditioners_against_dense_numpy(shape, block_size):
     draw, damping = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32), 0.01
     *samples, update = ({"kernel": draw(shape), "bias": draw(3)} for _ in range(4))
@@ -81,8 +83,8 @@ def test_the_preconditioners_against_dense_numpy(shape, block_size):
         return np.average([fn(s["kernel"].reshape(-1, 3), s["bias"]) for s in samples], axis=0, weights=[1, 2, 4])
 
     left, right = mean(lambda g, b: g @ g.T), mean(lambda g, b: g.T @ g)
-    block = np.arange(len(left)) // block_size
-    left, trace, ratio = left * (block[:, None] == block), np.trace(left), len(left) / 3
+    left, right = (f * np.equal.outer(*[np.arange(len(f)) // block_size] * 2) for f in (left, right))
+    trace, ratio = np.trace(left), len(left) / 3
     factors = [
         f * np.sqrt(r / trace) + np.sqrt(damping) * np.eye(len(f)) for f, r in ((left, ratio), (right, 1 / ratio))
     ]
@@ -90,6 +92,62 @@ def test_the_preconditioners_against_dense_numpy(shape, block_size):
         found["kernel"].ravel(), np.linalg.solve(np.kron(*factors), update["kernel"].ravel()), rtol=1e-3, atol=1e-4
     )
     np.testing.assert_allclose(found["bias"], update["bias"] / (mean(lambda g, b: b**2) + damping), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("condition", "tolerance"), [(10, 1e-5), (1e6, 0.05)])
+def test_inverses_of_mixed_widths_match_numpy_and_stay_positive_definite(condition, tolerance):
+    random = np.random.default_rng(0)
+
+    def stack(count, width):
+        basis = np.linalg.qr(random.standard_normal((count, width, width)))[0]
+        return np.float32(basis * np.geomspace(1, condition, width) @ basis.swapaxes(1, 2))
+
+    stacks = [stack(2, 70), stack(1, 1), stack(1, 96), stack(3, 9)]
+    for matrices, found in zip(stacks, jax.jit(invert_all)(stacks), strict=True):
+        exact = np.linalg.inv(np.float64(matrices))
+        np.testing.assert_allclose(found, exact, atol=tolerance * np.abs(exact).max())
+        assert np.linalg.eigvalsh(np.float64(found)).min() > 0
+
+
+def test_the_inverse_for_accelerators_matches_numpy():
+    matrices = np.float32([[[4, 1], [1, 3]], [[2, 0], [0, 5]]])
+    np.testing.assert_allclose(jax.jit(_by_cholesky)(matrices), np.linalg.inv(matrices), rtol=1e-5)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_the_empirical_fisher_trains_on_any_loss_as_numpy_does(every):
+    random = np.random.default_rng(0)
+    batches = [tuple(random.standard_normal((4, n), np.float32) for n in (3, 1)) for _ in range(4)]
+    model = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
+    kernel, squares = np.float64(model.kernel[...]), []
+    for step, (x, y) in enumerate(batches):
+        gradient = 2 * x.T @ (x @ kernel - y) / 4
+        variance = np.average(squares, axis=0, weights=2 ** np.arange(len(squares))) + 0.1 if squares else 1
+        kernel = kernel - 0.1 * gradient / variance
+        if step % every == 0:
+            squares.append(4 * gradient**2)
+
+    fisher = diagonal_fisher(decay=0.5, damping=0.1, max_norm=None)
+    tx = optax.chain(precondition(fisher, sample_every=every, empirical_batch_size=4), optax.sgd(0.1))
+    bare_fit(model, batches, None, tx, loss_fn=metrics.mse, num_epochs=1)
+    np.testing.assert_allclose(model.kernel[...], kernel, rtol=1e-4)
+
+
+def test_the_empirical_fisher_is_stored_as_another_optimizer():
+    tx = precondition(diagonal_fisher(), empirical_batch_size=8)
+    assert anatomy(tx).describe() == ["nnxfit.precondition(empirical_batch_size=8, sample_every=1)"]
+
+
+@pytest.mark.parametrize("size", [0, 2.5, True, "128"])
+def test_a_bad_empirical_batch_size_is_refused(size):
+    with pytest.raises(ValueError, match="empirical_batch_size must be a whole number of at least 1"):
+        precondition(diagonal_fisher(), empirical_batch_size=size)
+
+
+def test_the_empirical_fisher_refuses_complex_weights():
+    tx, weights = precondition(diagonal_fisher(), empirical_batch_size=8), np.ones(2, np.complex64)
+    with pytest.raises(TypeError, match="complex weights"):
+        tx.update(weights, tx.init(weights.real))
 
 
 @pytest.mark.slow
