@@ -18,7 +18,7 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 CONTINUES = "\n\nThe code on this page continues [the first script](../README.md#the-first-script).\n\n"
 FOLLOWED = ("tutorial.md", "tutorial-language-model.md", "settings.md")  # each has a test of its own
-UNMARKED = ("debugging.md", "natural-gradient.md")  # they continue the script, and lack that sentence
+UNMARKED = ("natural-gradient.md",)  # it continues the script, and lacks that sentence
 
 
 def blocks(page):
