@@ -41,7 +41,7 @@ def takes_part(contender, job):
     steps_per_execution = contender.options.get("steps_per_execution", 1)
     if contender.module == "keras_jax" and (job.model not in KERAS_MODELS or steps_per_execution > job.steps_per_epoch):
         return False
-    # Inside a compiled loop, XLA's own convolutions take over a second a step (see operations.py).
+    # Inside a compiled loop, XLA's own convolutions take over a second a step (see rewrites.py).
     in_a_loop = contender.options.get("scan") or steps_per_execution > 1
     return not (in_a_loop and job.model == "CNN")
 

@@ -34,8 +34,8 @@ def faster_form(
     float32 = image.dtype == kernel.dtype == jnp.float32 and params["preferred_element_type"] in (None, jnp.float32)
     convolve = _choose(image_shape, kernel_shape, ordered) if one_device and float32 else _plain
     # The check costs a sixth of a step. A NaN that also enters a kernel's gradient spoils the update in any case.
-    if convolve in (_by_phases, _in_pairs) and not any(each["dimension_numbers"][0][0] for each in readers):
-        convolve = partial(_if_finite, convolve)
+    if convolve is _in_pairs and not any(each["dimension_numbers"][0][0] for each in readers):
+        convolve = _in_pairs_if_finite
     if convolve is _plain and ordered == params:
         return None
     return partial(_in_order, partial(convolve, ordered), params["dimension_numbers"])
@@ -52,19 +52,18 @@ def _choose(image: list[int], kernel: list[int], params: Params) -> Convolve:
     if params["feature_group_count"] > 1:
         is_depthwise = inputs == 1 and outputs == image[-1] and math.prod(window) <= _MAX_TAPS
         return _depthwise if is_depthwise else _plain
-    is_spread, is_dense = (
-        set(params["lhs_dilation"]) != {1},
-        {*params["window_strides"], *params["rhs_dilation"]} == {1},
-    )
-    if math.prod(extent) == 1 and math.prod(window) > _MAX_TAPS:
-        return _pointwise_kernel_gradient
-    if not is_spread and (math.prod(window) == 1 or math.prod(image[1:-1]) < math.prod(window) <= _MAX_TAPS):
-        return _as_product
-    if is_spread and is_dense:
-        return _transposed_kernel_gradient if math.prod(window) > _MAX_TAPS else _by_phases
-    if not is_dense or math.prod(window) > _MAX_TAPS:
+    is_spread = set(params["lhs_dilation"]) != {1}
+    is_dense = {*params["window_strides"], *params["rhs_dilation"]} == {1}
+    if math.prod(window) > _MAX_TAPS:  # most often a cotangent, which stands for the kernel in a kernel's gradient
+        if math.prod(extent) == 1:
+            return _pointwise_kernel_gradient
+        is_transposed = is_spread and is_dense and math.prod(image[1:-1]) < math.prod(window)
+        return _transposed_kernel_gradient if is_transposed else _plain
+    if is_spread:
         return _plain
-    return _in_pairs if outputs <= _NARROW and window[-1] >= 3 and extent[-1] % 2 == 0 else _plain
+    if math.prod(window) == 1 or math.prod(image[1:-1]) < math.prod(window):
+        return _as_product
+    return _in_pairs if is_dense and outputs <= _NARROW and window[-1] >= 3 and extent[-1] % 2 == 0 else _plain
 
 
 def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
@@ -95,9 +94,9 @@ def _plain(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
     return lax.conv_general_dilated_p.bind(image, kernel, **params)
 
 
-def _if_finite(convolve: Convolve, params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
-    """For a form that pads the kernel with zeros. They would carry a NaN or an infinity out of its window."""
-    return lax.cond(jnp.isfinite(image.sum()), partial(convolve, params), partial(_plain, params), image, kernel)
+def _in_pairs_if_finite(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Pairs pad the kernel with zeros, which would carry a NaN or an infinity out of its window."""
+    return lax.cond(jnp.isfinite(image.sum()), partial(_in_pairs, params), partial(_plain, params), image, kernel)
 
 
 def _in_pairs(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -113,31 +112,8 @@ def _as_product(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Arra
     extent = _extent(image.shape, kernel.shape, params)
     views = _shifted(params, image, kernel.shape[:-2], params["rhs_dilation"], extent, params["window_strides"])
     rows = jnp.concatenate(views, -1).reshape(len(image) * math.prod(extent), -1)
-    return (rows @ kernel.reshape(-1, kernel.shape[-1])).reshape(len(image), *extent, -1)
-
-
-def _by_phases(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
-    """For an image that is spread out with zeros between its pixels, as in the gradient of a strided convolution.
-
-    The outputs at each offset from a pixel use their own few taps of the kernel. They become channels of one
-    convolution of the image as it is.
-    """
-    spreads, extent, rank = params["lhs_dilation"], _extent(image.shape, kernel.shape, params), image.ndim - 2
-    kernel_padding, padding, split = [], [], []
-    for axis, (spread, (low, _)) in enumerate(zip(spreads, params["padding"], strict=True)):
-        width, first = kernel.shape[axis], -(low // spread)
-        taps = (width + spread - 2 - low) // spread - first + 1
-        before = spread - 1 - low % spread
-        kernel_padding.append((before, taps * spread - width - before))
-        padding.append((-first, -(-extent[axis] // spread) - image.shape[axis + 1] + first + taps - 1))
-        split += [taps, spread]
-    phases = range(1, 2 * rank, 2)
-    parts = jnp.flip(jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)]).reshape(*split, *kernel.shape[-2:]), phases)
-    parts = parts.transpose(*range(0, 2 * rank + 1, 2), *phases, -1).reshape(*split[::2], kernel.shape[-2], -1)
-    result = _plain(params | {"lhs_dilation": (1,) * rank, "padding": tuple(padding)}, image, parts)
-    counts, order = result.shape[1:-1], (n for axis in range(1, rank + 1) for n in (axis, axis + rank))
-    result = result.reshape(len(image), *counts, *spreads, -1).transpose(0, *order, -1)
-    return result.reshape(len(image), *np.multiply(counts, spreads), -1)[:, *map(slice, extent)]
+    product = jnp.matmul(rows, kernel.reshape(-1, kernel.shape[-1]), precision=params["precision"])
+    return product.reshape(len(image), *extent, -1)
 
 
 def _depthwise(params: Params, image: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -168,7 +144,7 @@ def _depthwise_kernel_gradient(params: Params, image: jax.Array, cotangent: jax.
         total = reduce(lax.add, map(product, range(0, len(image), size)))
         return lax.optimization_barrier(total).sum(range(image.ndim - 1))
 
-    corners = np.int32(list(np.ndindex(*extent))) * np.int32(params["window_strides"])
+    corners = np.multiply(list(np.ndindex(*extent)), params["window_strides"]).astype(np.int32)
     return lax.map(one_tap, corners).reshape(1, *extent, -1)
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -314,14 +314,15 @@ def fingerprint(program: Any) -> Hashable:
         if eqn.primitive.name.startswith(("custom_jvp_call", "custom_vjp_call")):
             # The derivative rules are new closures in every trace, and a finished program never runs them.
             params = {name: value for name, value in params.items() if _is_program(value)}
-        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), _context(eqn), define(eqn.outvars)))
+        parts.append((eqn.primitive, use(eqn.invars), _value_key(params), _context(eqn.ctx), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))
 
 
-def _context(eqn: core.JaxprEqn) -> Hashable:
+@lru_cache(maxsize=64)
+def _context(context: Hashable) -> Hashable:
     """The settings that an operation was traced under, such as how random numbers are made."""
-    names = getattr(eqn.ctx, "__slots__", None) or vars(eqn.ctx)
-    return tuple((name, _value_key(getattr(eqn.ctx, name, None))) for name in names if not name.startswith("_"))
+    names = getattr(context, "__slots__", None) or vars(context)
+    return tuple((name, _value_key(getattr(context, name, None))) for name in names if not name.startswith("_"))
 
 
 def _without_division(eqn: Any) -> Any:

@@ -104,12 +104,13 @@ class _Scan:
         for eqn in self.after:
             (self._summed_over_turns if eqn.outvars[0] in self.summed else self._for_all_turns)(eqn, values)
         finals |= {carry: finals[carry] + self._sum(added, values) for carry, added in self.totals.items()}
+        results = [finals[carry] for carry in self.carries] + [values[var] for var in _variables(self.outputs)]
         # A copy costs nothing, and keeps JAX from handing back an operand in place of a result.
-        return [jnp.copy(x) for x in (*map(finals.get, self.carries), *map(values.get, self.outputs))]
+        return list(map(jnp.copy, results))
 
     def _independent_products(self) -> list[core.JaxprEqn]:
         """The products of a turn's inputs with a kernel, and what they need."""
-        known, able = set([*self.body.constvars, *self.body.invars]) - set(self.carries), []
+        known, able = {*self.body.constvars, *self.body.invars} - set(self.carries), []
         for eqn in self.body.eqns:
             if eqn.primitive.name in _MOVABLE and known.issuperset(_variables(eqn.invars)):
                 able.append(eqn)
@@ -132,7 +133,7 @@ class _Scan:
         pairs = list(zip(self.carries, self.next_carries, strict=True))
         needed = set(_variables(new for old, new in pairs if old not in self.totals))
         at_hand = {*self.body.constvars, *self.body.invars, *self.varying, *_results(self.before)}
-        early, able = _results(self.before), []
+        early, able = _results(self.before), list[core.JaxprEqn]()
         for eqn in reversed(self.body.eqns):
             if eqn.outvars and (eqn.outvars[0] in early or any(var in self.totals for var in _variables(eqn.invars))):
                 continue
@@ -173,13 +174,14 @@ class _Scan:
         if eqn.primitive.name == "dot_general":  # the turns become one more axis that it sums over
             summed, batched = jax.tree.map(lambda axis: axis + 1, eqn.params["dimension_numbers"])
             axes = (tuple((0, *each) for each in summed), batched)
-            results = eqn.primitive.bind(*map(values.get, eqn.invars), **eqn.params | {"dimension_numbers": axes})
+            factors = (values[var] for var in _variables(eqn.invars))
+            results = eqn.primitive.bind(*factors, **eqn.params | {"dimension_numbers": axes})
         else:
             results = eqn.primitive.bind(*(self._sum(var, values) for var in _variables(eqn.invars)), **eqn.params)
         values |= zip(eqn.outvars, jax.tree.leaves(results), strict=True)
 
     def _sum(self, var: core.Var, values: Values) -> jax.Array:
-        return values[var] if var in self.summed else values[var].sum(0, var.aval.dtype)
+        return values[var] if var in self.summed else values[var].sum(0, values[var].dtype)
 
 
 def _is_slice(inner: Leaf, outer: Leaf) -> bool:

@@ -1,4 +1,4 @@
-"""Equivalent forms of operations that XLA runs slowly on a CPU, or wrongly. `benchmarks/operations.py` times them."""
+"""Equivalent forms of operations that XLA runs slowly on a CPU, or wrongly. `benchmarks/rewrites.py` times them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -85,9 +85,9 @@ def _dense_kernel_gradient(params: Params, left: jax.Array, right: jax.Array) ->
 
 def _sums_within_groups(array: jax.ShapeDtypeStruct, axes: Sequence[int]) -> bool:
     """As GroupNorm does: over pixels, and over the few channels of each group."""
-    *outer, last = sorted(axes) or [None]
-    is_apart = last == array.ndim - 1 and array.ndim - 2 not in outer
-    return is_apart and array.dtype == jnp.float32 and math.prod(array.shape[i] for i in outer) >= array.shape[-1] > 1
+    is_apart = array.ndim - 1 in axes and array.ndim - 2 not in axes
+    pixels = math.prod(array.shape[axis] for axis in sorted(axes)[:-1])
+    return is_apart and array.dtype == jnp.float32 and pixels >= array.shape[-1] > 1
 
 
 def _sum_in_two_stages(axes: Sequence[int], array: jax.Array) -> jax.Array:

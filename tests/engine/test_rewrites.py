@@ -14,7 +14,6 @@ import nnxfit
 from nnxfit._compiler import convolutions, jaxprs, rewrites
 
 CONVOLUTIONS = [
-    "_by_phases",
     "_transposed_kernel_gradient",
     "_in_pairs",
     "_as_product",
@@ -86,9 +85,7 @@ def test_each_form_of_a_convolution_is_used_and_equals_xlas(form, seed, monkeypa
 
     settings = {"window_strides": (1,) * rank, "padding": list(zip(draw(-1, 4), draw(-1, 4), strict=True))}
     size, window, channels = draw(7, 10), draw(1, 4), (4, 3)
-    if form == "_by_phases":
-        settings["window_strides" if seed % 2 else "lhs_dilation"] = (*draw(1, 4)[1:], 2 + seed // 4)
-    elif form == "_transposed_kernel_gradient":
+    if form == "_transposed_kernel_gradient":
         settings["lhs_dilation"], size = (*draw(1, 4)[1:], 2 + seed // 4), (*size[1:], 30)
         window = (*window[1:], 2 + seed % 3)
     elif form == "_pointwise_kernel_gradient":
@@ -142,6 +139,16 @@ def test_mean_pools_and_their_gradients(seed):
     np.testing.assert_allclose(*gradients, atol=1e-5)
 
 
+@pytest.mark.lower_bounds
+@pytest.mark.parametrize("value", [1.0, np.nan, np.inf])
+def test_one_row_times_a_large_kernel(value):
+    row, kernel = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((1, 1, 64), (64, 1024)))
+    kernel[40, 7] = value
+    faster = jaxprs.transformed(jnp.dot, functools.partial(jaxprs.rewrite, rule=rewrites.one_row_form))
+    assert "_in_halves" in str(jax.make_jaxpr(faster)(row, kernel))
+    np.testing.assert_allclose(faster(row, kernel), row @ kernel, atol=1e-4)
+
+
 def test_a_window_over_padding_that_is_not_zero():
     def slide(x):
         return jax.lax.reduce_window(jax.lax.pad(x, 10.0, [(1, 2, 1)]), 0.0, jax.lax.add, (2,), (1,), "VALID")
@@ -166,13 +173,11 @@ def convolution(**settings):
 
 
 IMAGE, KERNEL = (2, 8, 8, 4), (3, 3, 4, 2)
-TRANSPOSED = convolution(lhs_dilation=(2, 2), padding=[(2, 1)] * 2), IMAGE, KERNEL
 DEPTHWISE = convolution(feature_group_count=4), IMAGE, (3, 3, 1, 4)
 MEAN_POOL = functools.partial(nnx.avg_pool, window_shape=(2, 2), strides=(2, 2)), IMAGE
 OPERATIONS = {
     "_in_order": (convolution(), IMAGE, (3, 3, 4, 17)),
-    "_by_phases": TRANSPOSED,
-    "_transposed_kernel_gradient": TRANSPOSED,
+    "_transposed_kernel_gradient": (convolution(lhs_dilation=(2, 2), padding=[(2, 1)] * 2), IMAGE, KERNEL),
     "_in_pairs": (convolution(), IMAGE, KERNEL),
     "_as_product": (convolution(), (2, 2, 2, 4), KERNEL),
     "_pointwise_kernel_gradient": (convolution(), IMAGE, (1, 1, 4, 2)),
