@@ -48,11 +48,10 @@ class Scorer:
     def prepare(self, graph: Graph, state: Arrays) -> list[str] | None:
         """Starts compiling, checks the labels, and gives the metrics' names if they can be known yet."""
         self._runner.bind(graph, state)
-        return self._runner.prepare(self.source)
-
-    def prepare_short_batch(self) -> None:
+        names = self._runner.prepare(self.source)
         if self._max_batches is None:
             self._runner.prepare_short_batch(self.source)
+        return names
 
     def __call__(
         self,

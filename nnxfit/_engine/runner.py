@@ -1,8 +1,10 @@
 """Running a step over blocks of batches: plainly under `nnx.jit`, or as a compiled loop."""
 
+import gc
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -181,6 +183,18 @@ class Runner:
         return None
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects that last. Python would search them for cycles again and again, and find few."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def why_not_fast() -> str | None:
     """What rules the fast runner out at present, if anything."""
     if jax.config.jax_disable_jit or jax.config.jax_debug_nans:
@@ -284,13 +298,13 @@ class FastRunner(Runner):
         if spec not in self._programs:
             trace, block = self._trace(spec), self.layout.block_types(spec, self._slots[spec] if self.looped else 1)
             assert self.looped is not None
-            with self._watch("compiling"), self.layout.active():
+            with self._watch("compiling"), self.layout.active(), _collector_paused():
                 self._programs[spec] = Program(trace, self._types, block, self.layout, looped=self.looped)
         return self._programs[spec]
 
     def _trace(self, spec: BatchSpec) -> Trace:
         while spec not in self._traces:
-            with self._watch("compiling"), self.layout.active():
+            with self._watch("compiling"), self.layout.active(), _collector_paused():
                 step = partial(self._flat_step, spec, self._found)
                 trace = Trace(step, self._types, self._field_types(spec), self.layout)
             self._found = trace.findings

@@ -154,10 +154,6 @@ class Evaluator:
         """Traces the steps, and gives the names of each set's metrics where they can be known yet."""
         return {name: scorer.prepare(*self._engine.scored_model()) for name, scorer in self._scorers.items()}
 
-    def prepare_short_batches(self) -> None:
-        for scorer in self._scorers.values():
-            scorer.prepare_short_batch()
-
     def score(self, name: str, at: Boundary, scored: dict[str, tuple[Graph, Arrays]]) -> None:
         """Records a set's metrics, and notes in `scored` which model they are of."""
         scorer, started = self._scorers[name], time.monotonic()

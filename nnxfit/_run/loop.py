@@ -49,7 +49,7 @@ class Loop:
         self._periods = [self._until, self.settings.eval_freq, *self.checkpointer.periods(), *self.actions.periods()]
         self._pending: PendingActions | None = None  # set until all the actions of a step have succeeded
         self._before_actions: Snapshot | None = None  # what a resume point holds if an action fails
-        self._has_prepared_short_batches = False
+        self._has_prepared_short_batch = False
         self._reported_at = 0.0
         self._reported_totals: Totals | None = None
 
@@ -97,7 +97,7 @@ class Loop:
             if run.done.epochs > before.epochs or any(crossed(each, before, run.done) for each in self._periods):
                 self._act(self._wait_for_metrics(before))
             elif finished_call:
-                self._prepare_short_batches()
+                self._prepare_short_batch()
                 self._report_recent(*finished_call)
 
     @contextmanager
@@ -191,12 +191,11 @@ class Loop:
         with self._stopwatch("saving"):
             self.checkpointer.save_if_due(before, done, self._snapshot, is_last=at.is_last)
 
-    def _prepare_short_batches(self) -> None:
-        """Traces and compiles for the last batches, once, when the device is first busy."""
-        if not self._has_prepared_short_batches:
-            self._has_prepared_short_batches = True
+    def _prepare_short_batch(self) -> None:
+        """Traces and compiles for the last batch, once, when the device is first busy."""
+        if not self._has_prepared_short_batch:
+            self._has_prepared_short_batch = True
             self.engine.runner.prepare_short_batch(self.feed.source)
-            self.actions.evaluator.prepare_short_batches()
 
     def _report_recent(self, step: int, totals: Totals) -> None:
         """Looks at a call that has already finished, so the device is not held up."""

@@ -184,3 +184,18 @@ def test_an_integer_that_the_device_cannot_hold_is_named():
     model.tokens_seen = nnx.Variable(np.array([3_000_000_000]))
     with pytest.warns(UserWarning, match="tokens_seen holds the integer 3000000000"):
         bare_fit(model, DATA, num_epochs=1)
+
+
+def test_the_garbage_collector_is_left_as_it_was_even_if_tracing_fails():
+    def fails(model, optimizer, batch, clock):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        bare_fit(Net(), in_batches(blobs(16)), None, optax.sgd(0.1), num_epochs=1, train_step=fails)
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        bare_fit(Net(), in_batches(blobs(16)), None, optax.sgd(0.1), num_epochs=1)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
