@@ -1,4 +1,4 @@
-"""The one copy of a run's arrays."""
+"""A run's current arrays. The engine also keeps earlier ones of a small state: see `guard.py`."""
 
 import sys
 import warnings

@@ -108,8 +108,8 @@ def fit(
         train_step: `train_step(model, optimizer, batch, clock)` updates the model in place and returns metrics.
             `gradient_step` makes one from an objective.
         until: the length of the run as a `Period`, in place of `num_epochs`.
-        best: which models to keep. None means the highest accuracy if the labels are classes, and otherwise the lowest
-            loss.
+        best: which models to keep. None means the highest accuracy on `test_ds` for a task of classes, and the lowest
+            loss for any other, such as tags or the next token.
         callbacks: any of `Callback`, `Evaluate`, `Checkpoint`, `EarlyStop` and `Watch`.
         ckpt_dir: the root of the checkpoint folders, as a path or an `s3://` or `gs://` URL. None writes none.
         log_dir: the root of the log folders, as a path or a URL. None writes none.
