@@ -1,4 +1,4 @@
-"""Times ResNets, GPTs and LoRA on a CPU, against a plain `nnx.jit` loop and PyTorch, and prints Markdown tables."""
+"""Times ten models on a CPU, against a plain `nnx.jit` loop and PyTorch, and prints Markdown tables."""
 
 import argparse
 import sys
@@ -22,8 +22,8 @@ def main():
     args = flags.parse_args()
     rows = {name: ROWS[name] for name in args.contenders}
     results = compare(rows, {name: REAL_MODELS[name] for name in args.jobs}, args.repeats, args.torch_python)
-    print_comparison(rows, results, "ms a step", baseline="PyTorch")
-    print_comparison(rows, results, "first epoch, s", baseline="nnx.jit loop")
+    print_comparison(rows, results, "ms a step")
+    print_comparison(rows, results, "first epoch, s")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from unittest import mock
 
 import jax
 from contenders import Contender, measure
+from flax import nnx
 from harness import interleaved, print_header, print_row, ratio, spread, timings
 from jobs import REAL_MODELS, WORKLOADS, Kind, resnet
 
@@ -26,6 +27,7 @@ def steps_of(job, steps):
 
 JOBS = REAL_MODELS | {
     "cnn": steps_of(WORKLOADS["cnn"], 8),
+    "cnn, max pools": dataclasses.replace(steps_of(WORKLOADS["cnn"], 8), sizes={"pool": nnx.max_pool}),
     "cnn, 2 steps": steps_of(WORKLOADS["cnn"], 2),
     "narrow": resnet(steps=12, batch_size=64, widths=(8, 16, 32)),
     "five blocks": resnet(steps=8, batch_size=16, widths=(16, 32, 64, 128, 256)),  # it ends with 2 x 2 pixels
@@ -42,7 +44,7 @@ ROWS = {
     "depthwise": ("depthwise", "_depthwise", "_depthwise_kernel_gradient"),
     "dense kernel gradient": ("decoder", "_dense_kernel_gradient"),
     "GroupNorm": ("unet", "_sum_in_two_stages"),
-    "max pool": ("unet", "_max_pool_gradient"),
+    "max pool": ("cnn, max pools", "_max_pool_gradient"),
     "mean pool": ("cnn", "_sum_pool", "_sum_pool_gradient"),
     "recurrences": ("lstm", "with_products_outside"),
     "one row": ("generate", "one_row_form"),

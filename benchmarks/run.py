@@ -63,18 +63,18 @@ def main():
     print("median (least-most) of", args.repeats, "interleaved repeats")
     chosen = [module for module in args.contenders if versions[PEERS.get(module, "flax")]]
 
-    def table(rows, jobs, figure, baseline):
+    def table(rows, jobs, figure):
         rows = {name: row for name, row in rows.items() if row[0].module in chosen}
         results = compare(rows, jobs, args.repeats, args.torch_python, takes_part)
-        print_comparison(rows, results, figure, baseline)
+        print_comparison(rows, results, figure)
 
     jobs = {name: WORKLOADS[name] for name in args.workloads}
     for kind in args.tables:
         if kind == "job":
-            table(WHOLE_JOB, jobs, "seconds", baseline="nnxfit")
+            table(WHOLE_JOB, jobs, "seconds")
         else:
             warm = {name: job.for_warm_steps() for name, job in jobs.items()}
-            table(WARM_STEP, warm, "ms a step", baseline="bare JAX")
+            table(WARM_STEP, warm, "ms a step")
 
 
 if __name__ == "__main__":

@@ -72,17 +72,21 @@ def compare(rows, jobs, repeats, torch_python, takes_part=lambda contender, job:
     return results
 
 
-def print_comparison(rows, results, figure, baseline):
-    """Prints one figure of the results. A row of several contenders counts with its best on each job."""
+def print_comparison(rows, results, figure):
+    """Prints one figure of the results, and the first row's over each other row's.
+
+    A row of several contenders counts with its best on each job.
+    """
+    first = next(iter(rows))
 
     def best(row, job):
         runs = [results[job][each] for each in rows.get(row, ()) if each in results[job]]
         return min(([run[figure] for run in each] for each in runs), key=statistics.median, default=None)
 
     def cell(row, job):
-        values, base = best(row, job), best(baseline, job)
-        if values and base and row != baseline:
-            return f"{spread(values)} **{ratio(values, base)}**"
+        values, ours = best(row, job), best(first, job)
+        if values and ours and row != first:
+            return f"{spread(values)} **{ratio(ours, values)}**"
         return spread(values) if values else ""
 
     print_header(figure, *results)

@@ -22,7 +22,8 @@ def MLP(data, widths, rngs):
 
 
 class CNN(nnx.Module):
-    def __init__(self, data, rngs):
+    def __init__(self, data, rngs, pool=nnx.avg_pool):
+        self.pool = pool
         self.conv1 = nnx.Conv(1, 32, (3, 3), rngs=rngs)
         self.conv2 = nnx.Conv(32, 64, (3, 3), rngs=rngs)
         self.hidden = nnx.Linear(7 * 7 * 64, 256, rngs=rngs)
@@ -31,7 +32,7 @@ class CNN(nnx.Module):
     def __call__(self, images):
         x = images / 255
         for conv in (self.conv1, self.conv2):
-            x = nnx.avg_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
+            x = self.pool(nnx.relu(conv(x)), (2, 2), (2, 2))
         return self.head(nnx.relu(self.hidden(x.reshape(len(x), -1))))
 
 
