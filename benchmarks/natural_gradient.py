@@ -1,7 +1,7 @@
 """Seconds to a fixed accuracy on Fashion-MNIST: natural gradient against Adam and Muon.
 
 Every method trains on 50,000 images at a constant rate, and is scored with the same average of its weights, so there
-is no length of schedule to tune. Each gets six trials with seed 0, of three rates by two batch sizes, scored on the
+is no length of schedule to tune. Each gets as many trials with seed 0, of rates and batch sizes, scored on the
 other 10,000 training images. The fastest setting then runs with three other seeds, each in a new process with no
 compilation cache, and is scored on the test set. The seconds are all of `fit`'s but those of scoring.
 """
@@ -62,10 +62,10 @@ RACES = {
         images_between_looks=10_240,
         fisher={"invert_every": 4},
         grids={
-            "Adam": ((6e-3, 3e-3, 12e-3), (128, 64)),
-            "Muon": ((0.01, 0.005, 0.02), (128, 64)),
-            "Fisher": ((0.03, 0.015, 0.06), (128, 64)),
-            "empirical Fisher": ((0.03, 0.015, 0.06), (128, 64)),
+            "Adam": ((6e-3, 3e-3, 12e-3), (128, 64, 32)),
+            "Muon": ((0.01, 0.005, 0.02), (128, 64, 32)),
+            "Fisher": ((0.03, 0.015, 0.06), (128, 64, 32)),
+            "empirical Fisher": ((0.03, 0.015, 0.06), (128, 64, 32)),
         },
     ),
     "mlp": Race(
