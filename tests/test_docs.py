@@ -18,7 +18,6 @@ PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 CONTINUES = "\n\nThe code on this page continues [the first script](../README.md#the-first-script).\n\n"
 FOLLOWED = ("tutorial.md", "tutorial-language-model.md", "settings.md")  # each has a test of its own
-UNMARKED = ("natural-gradient.md",)  # it continues the script, and lacks that sentence
 
 
 def blocks(page):
@@ -69,7 +68,7 @@ def test_the_readmes_script_learns(names):
     "page", [page for page in PAGES[1:] if blocks(page) and page.name not in FOLLOWED], ids=lambda page: page.name
 )
 def test_the_code_runs_without_warnings_and_prints_what_the_page_shows(page, request, monkeypatch, capsys):
-    continues = CONTINUES in page.read_text()[:200] or page.name in UNMARKED
+    continues = CONTINUES in page.read_text()[:200]
     names, runs, fit = request.getfixturevalue("names") if continues else {}, [], nnxfit.fit
 
     def recording_fit(*arguments, **options):
