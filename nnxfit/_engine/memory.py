@@ -59,12 +59,14 @@ class Demand(NamedTuple):
 
 
 @contextmanager
-def explaining(step: str, demand: Callable[[], Demand | None], remedies: Iterable[str] = ()) -> Iterator[None]:
+def explaining(
+    step: str, demand: Callable[[], Demand | None], remedies: Callable[[], Iterable[str]] = tuple
+) -> Iterator[None]:
     """Adds a note to JAX's own error, so that a program which catches it still does."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # JAX raises either
         if _RAN_OUT.search(str(error)) and (found := demand()):
-            advice = [f"- {each}" for each in found.remedies(remedies)]
+            advice = [f"- {each}" for each in found.remedies(remedies())]
             error.add_note("\n".join([found.describe(step), "To need less:", *advice]))
         raise

@@ -1,6 +1,6 @@
 """The training loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -41,7 +41,7 @@ class Loop:
     checkpointer: Checkpointer
     reporters: Reporters
     signals: Signals
-    memory_savers: Sequence[str]
+    memory_savers: Callable[[], Iterator[str]]
 
     def __post_init__(self) -> None:
         self._stopwatch = self.actions.stopwatch

@@ -1,8 +1,9 @@
 """From `fit`'s arguments to what is trained, on what, and how it is scored."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 from flax import nnx
@@ -37,7 +38,7 @@ class Plan:
     layout: Layout
     job: Job
     steps: int | None  # the run's length, where it is known
-    memory_savers: tuple[str, ...]  # the options that this job could still take, as advice
+    memory_savers: Callable[[], Iterator[str]]  # the options that this job could still take, as advice
 
     @property
     def training(self) -> DataAndStep:
@@ -117,7 +118,7 @@ def make_plan(model: nnx.Module, train_ds: Data, optimizer: Node, settings: Sett
     job = planner.describe(training, sets, loss_fn)
     tables = source.reader.tables
     names.give_to(model, classes=source.classes, columns=tables and list(map(str, tables.inputs)))
-    savers = tuple(_memory_savers(model, training, layout))
+    savers = partial(_memory_savers, model, training, layout)
     return Plan(model=model, optimizer=optimizer, wrt=wrt, layout=layout, job=job, steps=steps, memory_savers=savers)
 
 
