@@ -24,7 +24,7 @@ from nnxfit._types import PyTree
 F = TypeVar("F", bound=Callable[..., PyTree])
 
 _LEAST_PARTS = 8
-_LEAST_TOKENS = 32  # in a part. Each part reads all of the head's weights.
+_LEAST_TOKENS = 128  # in a part. Each part reads all of the head's weights, which outweighs the work on fewer tokens.
 _MOST_LOGITS = {"cpu": 2**23, "accelerator": 2**27}  # in a part, for each device
 
 

@@ -95,7 +95,7 @@ def test_parts_without_a_label_are_skipped():
     labels = np.where(np.arange(512).reshape(2, 256) % 5 == 0, 1, -100)
     logits = token_loss.DeferredLogits(jnp.zeros((2, 256, 4)), jax.tree_util.Partial(head))
     mean = token_loss.loss(logits, labels, None, 4)
-    assert float(mean.total / mean.count) == pytest.approx(np.log(4)) and calls == [0, 1]  # of 8
+    assert float(mean.total / mean.count) == pytest.approx(np.log(4)) and calls == [0]  # of 4
 
 
 def test_blocks_share_one_program_and_frozen_weights_are_not_outputs_of_the_step():
