@@ -11,7 +11,7 @@ from flax import nnx
 
 from nnxfit._base import devices
 from nnxfit._base.graph import Arrays, Graph, replaced
-from nnxfit._compiler import jaxprs, rewrites
+from nnxfit._compiler import jaxprs, rewrites, sharing
 from nnxfit._engine import cache, memory
 from nnxfit._engine.accumulator import Totals, fetch
 from nnxfit._engine.layout import Layout
@@ -139,7 +139,7 @@ def _forward(
         closed = rewrites.without_padding(closed, layout.mesh, layout.parts)
         placed = ({i: state[i].sharding for i in shapes[0]}, jax.tree.map(lambda _: layout.everywhere, shapes[1]))
         function = jax.jit(lambda *arrays: jaxprs.call(closed, *arrays), out_shardings=jax.tree.leaves(placed))
-        key = (jaxprs.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))
+        key = (sharing.fingerprint(closed), tuple(x.sharding for x in (*state, *fields)))
         executable = cache.compiled(key, lambda: function.lower(*state, *fields)).result()
 
         def run(state: Arrays, fields: Arrays) -> PyTree:

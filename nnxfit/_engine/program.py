@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from nnxfit._base.graph import Arrays
-from nnxfit._compiler import jaxprs, rewrites
+from nnxfit._compiler import jaxprs, rewrites, sharing
 from nnxfit._engine import cache
 from nnxfit._engine.accumulator import Accumulator, Entry, Totals
 from nnxfit._engine.layout import Layout
@@ -95,7 +95,7 @@ class Trace:
         self.work = jaxprs.work(closed)
         if layout.on_cpu:
             closed = rewrites.for_cpu(closed, one_device=layout.mesh is None)
-        self.lifted = jaxprs.lift_constants(rewrites.without_padding(closed, layout.mesh, layout.parts))
+        self.lifted = sharing.lift_constants(rewrites.without_padding(closed, layout.mesh, layout.parts))
 
 
 class Program:
@@ -126,7 +126,7 @@ class Program:
         outputs = jax.tree.map(lambda x: x.sharding, (changing, totals))
         function = jax.jit(call, donate_argnums=(0,) if donate else (), out_shardings=outputs)
         types = tuple((x.shape, x.dtype, x.sharding) for x in jax.tree.leaves(inputs))
-        programs = (jaxprs.fingerprint(trace.lifted.program), jaxprs.fingerprint(add))
+        programs = (sharing.fingerprint(trace.lifted.program), sharing.fingerprint(add))
         key = (programs, types, jax.tree.structure(inputs), tuple(self.changing), looped, donate)
         self._next_slot = jax.jit(_next_slot, out_shardings=jax.tree.map(lambda x: x.sharding, (block, steps, steps)))
         self._future = cache.compiled(key, lambda: function.lower(*inputs))

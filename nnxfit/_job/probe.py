@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnxfit._base.graph import types_of
-from nnxfit._compiler import jaxprs
+from nnxfit._compiler import jaxprs, sharing
 from nnxfit._engine import cache
 from nnxfit._steps.classes import Form, Head
 from nnxfit._steps.losses import LossFn
@@ -39,7 +39,7 @@ def compile_apart(fn: Callable[..., PyTree], *types: PyTree) -> tuple[Callable[.
         if not jaxprs.are_known():
             executable, integers = traced.lower().compile(), set()
         else:
-            key = (jaxprs.fingerprint(traced.jaxpr), jax.tree.structure((types, traced.out_info)))
+            key = (sharing.fingerprint(traced.jaxpr), jax.tree.structure((types, traced.out_info)))
             executable, integers = cache.compiled(key, traced.lower).result(), jaxprs.integers(traced.jaxpr)
 
     def run(*arguments: PyTree) -> PyTree:

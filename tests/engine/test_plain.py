@@ -25,7 +25,7 @@ from helpers import (
 
 import nnxfit
 from nnxfit import Best, Callback, Period, gradient_step, metrics, optim
-from nnxfit._compiler import jaxprs
+from nnxfit._compiler import jaxprs, sharing
 
 DATA, TEST = blobs(50), blobs(37, seed=1)
 
@@ -113,8 +113,10 @@ def test_a_jax_that_is_too_new_gets_the_plain_engine_and_no_look_inside(monkeypa
     expected = bare_fit(Net(), DATA, TEST, optax.sgd(0.1), cross_entropy, 2)
     monkeypatch.setattr(jaxprs, "_NEWEST_KNOWN", (0, 0, 0))
     monkeypatch.delenv("NNXFIT_TRUST_JAX", raising=False)
-    for name in ("call", "rewrite", "work", "lift_constants", "fingerprint", "integers", "varies_smoothly"):
+    for name in ("call", "rewrite", "work", "integers", "varies_smoothly"):
         monkeypatch.delattr(jaxprs, name)
+    for name in ("lift_constants", "fingerprint"):
+        monkeypatch.delattr(sharing, name)
     with pytest.warns(UserWarning, match="takes the slower engine='nnx.jit', since nnxfit does not know"):
         run = nnxfit.fit(Net(), DATA, TEST, optax.sgd(0.1), cross_entropy, 2)
     assert "engine      nnx.jit" in capsys.readouterr().out
