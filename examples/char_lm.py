@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from nnxfit import Period, Task, fit
+from nnxfit import Period, Task, evaluate, fit
+from nnxfit.data import split
 
 flags = argparse.ArgumentParser(description=__doc__)
 flags.add_argument("--text", type=Path, help="a text file; Python's language reference if not given")
@@ -20,9 +21,10 @@ args = flags.parse_args()
 LENGTH, END = 64, ord("\n")
 text = args.text.read_text(errors="replace") if args.text else "\n".join(pydoc_data.topics.topics.values())
 lines = sorted({line.strip().encode()[: LENGTH - 1] for line in text.splitlines() if len(line.strip()) > 20})
-np.random.default_rng(0).shuffle(lines)
 tokens = np.array([list((b"\n" + line + b"\n").ljust(LENGTH + 1, b"\0")) for line in lines], np.uint8)
-held_out = len(tokens) // 10
+rest, test = split(tokens, 0.1, seed=0)
+train, validation = split(rest, 0.1, seed=0)
+task = Task("next_token", ignore=0)  # the lines are padded with 0
 
 
 class CharModel(nnx.Module):
@@ -36,18 +38,19 @@ class CharModel(nnx.Module):
 
 
 model = CharModel(128, nnx.Rngs(0))
-run = fit(
+fit(
     model,
-    tokens[held_out:],
-    tokens[:held_out],
+    train,
+    validation,
     optax.adam(5e-3),
     batch_size=32,
     log_name="chars",
-    task=Task("next_token", ignore=0),  # the lines are padded with 0
+    task=task,
     until=Period(steps=args.steps),
     eval_freq=Period(steps=min(250, args.steps)),
+    restore_best=True,
 )
-print(f"bits per character {run.best.value / math.log(2):.2f}")
+print(f"test bits per character {evaluate(model, test, task=task)['loss'] / math.log(2):.2f}")
 
 line, rngs, forward = np.full((1, LENGTH), END, np.uint8), nnx.Rngs(0), nnx.jit(CharModel.__call__)
 for i in range(1, LENGTH):

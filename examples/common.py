@@ -20,3 +20,9 @@ def load(args):
     is_folder = Path(args.data).is_dir() or Path(args.data).is_absolute()
     splits = nnxfit.data.read_idx(args.data) if is_folder else nnxfit.data.load(args.data)
     return [{name: split[name][: args.subset] for name in ("image", "label")} for split in splits]
+
+
+def load_with_validation(args):
+    """The training, validation and test sets. The second chooses the model, so that the third can be scored once."""
+    train, test = load(args)
+    return *nnxfit.data.split(train, 0.1, seed=0), test

@@ -41,7 +41,8 @@ def eval_step(model, batch):
 
 photographs = [grey(name) for name in ("astronaut", "brick", "coins", "rocket")]
 train = noisy_pairs(np.stack([patch(photographs[i % len(photographs)]) for i in range(args.patches)]))
-# Three photographs that training never sees, each whole, as batches of one.
+# Photographs that training never sees, each whole, as batches of one.
+validation = [noisy_pairs(grey("grass")[None])]
 test = [noisy_pairs(grey(name)[None]) for name in ("camera", "chelsea", "coffee")]
 
 model = nnxfit.models.DnCNN(depth=6, filters=32, rngs=nnx.Rngs(0))
@@ -49,12 +50,13 @@ print(nnxfit.parameter_table(model))
 batches = nnxfit.data.Batches(train, 16)
 tx = optax.adam(optax.exponential_decay(4e-3, args.epochs * len(batches), 0.05))
 run = nnxfit.fit(
-    model, batches, test, tx, metrics.mse, args.epochs, eval_step, log_name="denoise", best=nnxfit.Best("psnr")
+    model, batches, validation, tx, metrics.mse, args.epochs, eval_step, log_name="denoise", best=nnxfit.Best("psnr")
 )
 
 model = nnxfit.load_ckpt(model, run.ckpt_dir)
 before = nnxfit.evaluate(model, test, lambda _, batch: eval_step(lambda image: image, batch))["psnr"]
-print(f"PSNR {before:.2f} dB noisy, {run.best.value:.2f} dB denoised")
+after = nnxfit.evaluate(model, test, eval_step)["psnr"]
+print(f"test PSNR {before:.2f} dB noisy, {after:.2f} dB denoised")
 shown = {"noisy": test[0]["image"], "denoised": nnxfit.predict(model, test[0]["image"]), "clean": test[0]["label"]}
 figure, panels = pyplot.subplots(1, 3, figsize=(9, 3.3), layout="constrained")
 for panel, (title, image) in zip(panels, shown.items(), strict=True):

@@ -52,6 +52,7 @@ reference = pretrained(args.model)
 model = add_lora(nnx.clone(reference), rank=8, rngs=nnx.Rngs(0))  # the two share their frozen arrays
 train, test = (Batches(part, 4, pad=True) for part in split(list(map(as_pair, preferences)), 0.25, seed=0))
 optimizer = nnx.Optimizer(model, optax.adamw(5e-4), wrt=nnx.LoRAParam)
+# One epoch gives one model, so there is nothing to choose, and the test set is scored once.
 run = fit(model, train, test, optimizer, num_epochs=1, train_step=gradient_step(objective))
 print(
     f"loss {run.metrics['test/loss']:.3f}, from 0.693; the chosen answer gained in {run.metrics['test/preferred']:.0%}"

@@ -4,13 +4,13 @@ import common
 import optax
 from flax import nnx
 
-from nnxfit import fit, load_ckpt
+from nnxfit import evaluate, fit, load_ckpt
 from nnxfit.models import MLP
 
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=3)
 args = flags.parse_args()
-splits = common.load(args)
+splits = common.load_with_validation(args)
 
 
 class Classifier(nnx.Module):
@@ -29,9 +29,12 @@ def five_classes(first):
         yield split["image"][chosen], split["label"][chosen] - first
 
 
-pretrained = fit(Classifier(nnx.Rngs(0)), *five_classes(0), num_epochs=args.epochs, log_name="first-five")
+train, validation, _ = five_classes(0)
+pretrained = fit(Classifier(nnx.Rngs(0)), train, validation, num_epochs=args.epochs, log_name="first-five")
 
+train, validation, test = five_classes(5)
 head = nnx.PathContains("head")
 model = load_ckpt(Classifier(nnx.Rngs(1)), pretrained.ckpt_dir, only=nnx.Not(head))
 optimizer = nnx.Optimizer(model, optax.adamw(1e-2), wrt=nnx.All(nnx.Param, head))
-fit(model, *five_classes(5), optimizer, num_epochs=args.epochs, log_name="other-five")
+fit(model, train, validation, optimizer, num_epochs=args.epochs, log_name="other-five", restore_best=True)
+print(f"test accuracy {evaluate(model, test)['accuracy']:.4f}")

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from tokenizers import Tokenizer
 
-from nnxfit import fit
+from nnxfit import evaluate, fit
 from nnxfit.data import Batches, split
 from nnxfit.models import pretrained
 
@@ -31,11 +31,13 @@ for label, subject in enumerate(SUBJECTS):
         length = min(sum(encoded.attention_mask), args.length)
         examples.append({"input_ids": list(encoded.ids)[:length], "attention_mask": [1] * length, "label": label})
 
-train, test = split(examples, 0.2, seed=0, stratify=True)
+rest, test = split(examples, 0.2, seed=0, stratify=True)
+train, validation = split(rest, 0.1, seed=0, stratify=True)
 batches = Batches(train, 16, pad=True)
 model = pretrained(NAME, classes=len(SUBJECTS))
 rate = optax.cosine_onecycle_schedule(args.epochs * len(batches), 2e-4)
-run = fit(model, batches, Batches(test, 16, pad=True), optax.adamw(rate), num_epochs=args.epochs)
+fit(model, batches, Batches(validation, 16, pad=True), optax.adamw(rate), num_epochs=args.epochs, restore_best=True)
 
+accuracy = evaluate(model, Batches(test, 16, pad=True))["accuracy"]
 most_common = np.bincount([each["label"] for each in test]).max() / len(test)
-print(f"accuracy {run.history[-1]['test/accuracy']:.4f}; always the most common subject {most_common:.4f}")
+print(f"test accuracy {accuracy:.4f}; always the most common subject {most_common:.4f}")

@@ -1,11 +1,13 @@
-"""A conv net written as Flax's tutorials write them: its dropout gets `rngs` at the call. It needs no objective."""
+"""A conv net as Flax's tutorials write them, whose dropout gets `rngs` at the call, in a job that is counted in steps.
+
+It has a budget of samples, is scored every few steps, keeps the best three models, and stops early.
+"""
 
 import common
 import optax
 from flax import nnx
 
-from nnxfit import evaluate, fit, load_ckpt, lr_schedule
-from nnxfit.data import Batches
+from nnxfit import Best, EarlyStop, Period, evaluate, fit, load_ckpt
 
 
 class CNN(nnx.Module):
@@ -26,14 +28,24 @@ class CNN(nnx.Module):
 
 
 flags = common.parser(__doc__)
-flags.add_argument("--epochs", type=int, default=3)
+flags.add_argument("--samples", type=int, default=160_000)
+flags.add_argument("--eval-steps", type=int, default=125)
 args = flags.parse_args()
-train, test_ds = common.load(args)
-train_ds = Batches(train, 128)
+train, validation, test = common.load_with_validation(args)
+BATCH_SIZE = 128
 
 model = CNN(rngs=nnx.Rngs(0))
-schedule = lr_schedule(5e-3, len(train_ds), epochs=args.epochs, warmup=args.epochs / 3)
-optimizer = nnx.Optimizer(model, optax.adamw(schedule), wrt=nnx.Param)
-run = fit(model, train_ds, test_ds, optimizer, num_epochs=args.epochs, log_name="cnn")
-
-print(f"reloaded accuracy {evaluate(load_ckpt(model, run.ckpt_dir), test_ds)['accuracy']:.4f}")
+run = fit(
+    model,
+    train,
+    validation,
+    optax.adamw(optax.cosine_onecycle_schedule(args.samples // BATCH_SIZE, 5e-3)),
+    batch_size=BATCH_SIZE,
+    until=Period(samples=args.samples),
+    eval_freq=Period(steps=args.eval_steps),
+    best=Best("accuracy", keep=3),
+    callbacks=[EarlyStop(patience=Period(steps=6 * args.eval_steps))],
+    log_name="cnn",
+)
+print("kept:", *sorted(path.name for path in run.ckpt_dir.glob("best-*")))
+print(f"test accuracy {evaluate(load_ckpt(model, run.ckpt_dir), test)['accuracy']:.4f}")

@@ -28,13 +28,13 @@ flags.add_argument("--recipe", choices=["sgd", "nadam"], default="sgd", help="na
 flags.add_argument("--pkeep", type=float, default=0.5)
 flags.add_argument("--num-experiments", type=int, default=16)
 flags.add_argument("--expid", type=int, help="train only this model; a later call without it does the audit")
-flags.add_argument("--eval-epochs", type=int, help="score the test split this often, and keep the best model")
+flags.add_argument("--eval-epochs", type=int, help="score the held-out split this often, and keep the best model")
 flags.add_argument("--save-epochs", type=int, help="also keep a checkpoint this often")
-flags.add_argument("--patience", type=int, help="stop after this many epochs without a better test accuracy")
+flags.add_argument("--patience", type=int, help="stop after this many epochs without a better held-out accuracy")
 flags.add_argument("--seed", type=int, default=0)
 flags.add_argument("--picture", default="roc.png")
 args = flags.parse_args()
-train, test = common.load(args)
+train, validation = common.load(args)  # the audit scores the training images alone
 image, classes = train["image"][0], int(train["label"].max()) + 1
 steps = args.epochs * max(int(args.pkeep * len(train["label"])) // args.batch, 1)
 
@@ -91,7 +91,7 @@ job = {
     "eval_step": nnxfit.eval_step,
     "augment": None if args.augment == "none" else augment,
     "until": nnxfit.Period(steps=steps),
-    "test_ds": test if args.eval_epochs or args.patience else None,
+    "test_ds": validation if args.eval_epochs or args.patience else None,
     "eval_freq": args.eval_epochs or 1,
     "callbacks": callbacks,
 }

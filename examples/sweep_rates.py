@@ -9,7 +9,7 @@ import nnxfit
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=2)
 args = flags.parse_args()
-train, test = common.load(args)
+train, validation, test = common.load_with_validation(args)
 
 
 def build(hparams):
@@ -19,7 +19,10 @@ def build(hparams):
 found = nnxfit.find_lr(build({"seed": 0, "lr": 0})[0], train, optax.adam)
 found.plot("range_test.png")
 rates = [float(f"{found.suggestion * factor:.1g}") for factor in (0.1, 0.3, 1, 10)]
-table = nnxfit.sweep(build, {"lr": rates}, train, test, seeds=range(3), name="rates", num_epochs=args.epochs)
+table = nnxfit.sweep(build, {"lr": rates}, train, validation, seeds=range(3), name="rates", num_epochs=args.epochs)
 print(table)
 print("best checkpoint:", table.best.path)
 table.plot("sweep.png")
+
+model = nnxfit.load_ckpt(build({"seed": 0, "lr": 0})[0], table.best.path)
+print(f"test accuracy {nnxfit.evaluate(model, test)['accuracy']:.4f}")

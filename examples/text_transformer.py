@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from nnxfit import fit, lr_schedule, predict
+from nnxfit import evaluate, fit, lr_schedule, predict
 
 flags = argparse.ArgumentParser(description=__doc__)
 flags.add_argument("--text", type=Path, help="a text file; Python's language reference if not given")
@@ -75,15 +75,16 @@ lines = sorted({" ".join(line.split()) for line in text.splitlines() if len(line
 random = np.random.default_rng(0)
 random.shuffle(lines)
 held_out = len(lines) // 10
-train_ds, test_ds = in_batches(lines[held_out:]), in_batches(lines[:held_out])
+test, validation, train = map(in_batches, (lines[:held_out], lines[held_out : 2 * held_out], lines[2 * held_out :]))
 
 model = Tagger(64, rngs=nnx.Rngs(0))
-schedule = lr_schedule(5e-3, len(train_ds), epochs=args.epochs, warmup=args.epochs / 10)
+schedule = lr_schedule(5e-3, len(train), epochs=args.epochs, warmup=args.epochs / 10)
 optimizer = nnx.Optimizer(model, optax.adamw(schedule), wrt=nnx.Param)
-fit(model, train_ds, test_ds, optimizer, num_epochs=args.epochs, log_name="spaces")
+fit(model, train, validation, optimizer, num_epochs=args.epochs, log_name="spaces", restore_best=True)
 
-labels = np.concatenate([batch["labels"].ravel() for batch in test_ds])
-print(f"accuracy of no spaces at all {np.mean(labels[labels != -100] == 0):.4f}")
+labels = np.concatenate([batch["labels"].ravel() for batch in test])
+baseline = np.mean(labels[labels != -100] == 0)
+print(f"test accuracy {evaluate(model, test)['accuracy']:.4f}, and with no spaces at all {baseline:.4f}")
 joined = "thevalueofthisexpressionisreturnedtothecaller"
 spaces = predict(model, padded([joined], LENGTHS[-1])).argmax(-1)[0]
 print("sample:", "".join(character + " " * space for character, space in zip(joined, spaces, strict=False)))

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from nnxfit import Best, Callback, fit, gradient_step
+from nnxfit import Best, Callback, evaluate, fit, gradient_step
 from nnxfit.models import MLP
 
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=10)
 args = flags.parse_args()
-train, test = (split["image"] for split in common.load(args))
+train, validation, test = (split["image"] for split in common.load_with_validation(args))
 LATENTS = 16
 
 
@@ -36,10 +36,12 @@ model = nnx.Dict(encoder=MLP((784, 256, 2 * LATENTS), rngs=rngs), decoder=MLP((L
 fit(
     model,
     train,
-    test,
+    validation,
     num_epochs=args.epochs,
     log_name="vae",
     train_step=gradient_step(objective),
     best=Best("elbo"),
     callbacks=[Callback(log_samples, every=1)],
+    restore_best=True,
 )
+print(f"test ELBO {evaluate(model, test, objective)['elbo']:.1f}")

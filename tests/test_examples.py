@@ -36,6 +36,15 @@ def example(name, flags="", subset=None):
     return SimpleNamespace(**names, output=output.getvalue())
 
 
+def numbers(pattern, output):
+    return [float(each) for found in re.finditer(pattern, output) for each in found.groups()]
+
+
+def reported_accuracy(script):
+    (accuracy,) = numbers(r"test accuracy ([\d.]+)", script.output)
+    return accuracy
+
+
 def last_run():
     return nnxfit.load_run("logs")
 
@@ -56,22 +65,25 @@ def test_conv_recipe():
     assert last_run().best.value > 0.8
 
 
-@pytest.mark.parametrize(("images", "accuracy"), [(2560, 0.75), pytest.param(60_000, 0.9, marks=release)])
-def test_a_cnn_that_takes_rngs_at_the_call(images, accuracy):
-    reloaded = float(re.search(r"reloaded accuracy (\S+)", example("flax_cnn", "--epochs 2", images).output)[1])
-    assert reloaded == pytest.approx(last_run().best.value, abs=1e-4) and reloaded >= accuracy
+@pytest.mark.parametrize(
+    ("flags", "images", "accuracy"),
+    [("--samples 6400 --eval-steps 10", 2560, 0.75), pytest.param("", 60_000, 0.9, marks=release)],
+)
+def test_a_cnn_is_chosen_on_the_validation_set_and_reported_on_the_test_set(flags, images, accuracy):
+    script, run = example("flax_cnn", flags, images), last_run()
+    model = nnxfit.load_ckpt(script.model, run.best.path)
+
+    def share_right(part):
+        return np.mean(nnxfit.predict(model, part["image"]).argmax(-1) == part["label"])
+
+    assert run.best.value == pytest.approx(share_right(script.validation)) and len(checkpoints(run.ckpt_dir)) == 3
+    assert accuracy <= reported_accuracy(script) == pytest.approx(share_right(script.test), abs=1e-4)
 
 
 @release
 def test_a_transformer_on_padded_text_beats_the_most_common_label():
-    baseline = float(re.search(r"no spaces at all (\S+)", example("text_transformer", "--epochs 1").output)[1])
-    assert last_run().best.value > max(baseline + 0.05, 0.9)
-
-
-def test_steps():
-    example("mnist_steps", "--eval-steps 20", 1024)
-    run = last_run()
-    assert run.status == "stopped" and run.best.value > 0.75 and len(checkpoints(run.ckpt_dir)) == 3
+    script = example("text_transformer", "--epochs 1")
+    assert reported_accuracy(script) > max(script.baseline + 0.05, 0.9)
 
 
 @release
@@ -81,9 +93,9 @@ def test_char_lm():
 
 @release
 def test_vae():
-    example("vae", "--epochs 8", 2048)
+    (reported,) = numbers(r"test ELBO (\S+)", example("vae", "--epochs 8", 2048).output)
     elbo = [row["test/elbo"] for row in last_run().history]
-    assert elbo[-1] > max(elbo[0] + 30, -330)
+    assert min(elbo[-1], reported) > max(elbo[0] + 30, -330)
 
 
 @release
@@ -94,20 +106,13 @@ def test_gan():
 
 @release
 def test_denoise():
-    example("denoise", "--epochs 2 --patches 512")
-    assert last_run().best.value > 23 and Path("denoised.png").exists()
+    assert example("denoise", "--epochs 2 --patches 512").after > 23 and Path("denoised.png").exists()
 
 
 @release
 def test_finetune():
-    assert "Left out of the load: head/bias, head/kernel" in example("finetune", subset=6000).output
-    assert last_run().best.value > 0.75
-
-
-@release
-def test_natural_gradient():
-    example("natural_gradient", "--steps 100", 6400)
-    assert last_run().best.value > 0.81
+    script = example("finetune", subset=6000)
+    assert "Left out of the load: head/bias, head/kernel" in script.output and reported_accuracy(script) > 0.75
 
 
 @release
@@ -130,8 +135,11 @@ def test_the_sweep_ranks_rates_by_their_runs_and_names_a_checkpoint_that_has_lea
 
     path = re.search(r"best checkpoint: (.*)", script.output)[1]
     model = nnxfit.load_ckpt(nnxfit.models.MLP((784, 128, 10), rngs=nnx.Rngs(9)), path)
-    accuracy = np.mean(np.argmax(model(script.test["image"]), -1) == script.test["label"])
-    assert accuracy == pytest.approx(max(scores[ranked[0], seed] for seed in range(3)), abs=5e-4) and accuracy > 0.7
+    chosen_on, tested_on = (
+        np.mean(np.argmax(model(part["image"]), -1) == part["label"]) for part in (script.validation, script.test)
+    )
+    assert chosen_on == pytest.approx(max(scores[ranked[0], seed] for seed in range(3)), abs=5e-4)
+    assert 0.7 < tested_on == pytest.approx(reported_accuracy(script), abs=5e-4)
     for picture in ("range_test.png", "sweep.png"):
         assert np.asarray(Image.open(picture).convert("L")).std() > 0
 
@@ -149,7 +157,7 @@ def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
     import mlflow
 
     store = f"sqlite:///{Path('mlflow.db').resolve()}"  # MLflow keeps a store open by its URI, from test to test
-    example("optuna_mlflow", f"--trials 8 --epochs 4 --tracking-uri {store}", 1280)
+    script = example("optuna_mlflow", f"--trials 8 --epochs 4 --tracking-uri {store}", 1280)
     rows = nnxfit.list_runs().rows
     client = mlflow.MlflowClient(store)
     tracked = client.search_runs([client.get_experiment_by_name("optuna").experiment_id])
@@ -157,6 +165,7 @@ def test_an_optuna_study_prunes_trials_and_mlflow_has_each_with_its_status():
         row["name"]: row["status"] for row in rows
     }
     assert len(rows) == 8 and {row["status"] for row in rows} == {"finished", "pruned"}
+    assert reported_accuracy(script) > 0.7
 
 
 @release
@@ -199,10 +208,6 @@ def test_dpo_learns_and_its_loss_is_trls():
     batch = next(iter(nnxfit.data.Batches(list(map(script.as_pair, preferences)), pad=True)))
     ours = nnx.jit(lambda model: script.objective(model, batch)[0].mean())(script.model)
     assert float(ours) == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-4) and ours < 0.68
-
-
-def numbers(pattern, output):
-    return [float(each) for found in re.finditer(pattern, output) for each in found.groups()]
 
 
 @release
