@@ -1,4 +1,4 @@
-"""Images a second from a folder of JPEGs to batches of 224 x 224, beside a PyTorch DataLoader with Pillow.
+"""The time from a folder of JPEGs to batches of 224 x 224, beside a PyTorch DataLoader with Pillow.
 
 Both decode each file, cut out a random part, resize it bilinearly, and stack uint8 batches. The second epoch is timed.
 """
@@ -46,7 +46,7 @@ class Photographs:
         return {"image": np.array(random_crop(image, np.random.default_rng())), "label": index % 2}
 
 
-def images_a_second(folder, workers):
+def milliseconds_an_image(folder, workers):
     """`workers` is the DataLoader's number of processes, or None for nnxfit."""
     if workers is None:
         from nnxfit.data import Batches, image_folder
@@ -59,7 +59,7 @@ def images_a_second(folder, workers):
     for _ in range(2):
         start = time.perf_counter()
         count = sum(len(batch["image"]) for batch in batches)
-    return count / (time.perf_counter() - start)
+    return 1000 * (time.perf_counter() - start) / count
 
 
 def main():
@@ -70,8 +70,10 @@ def main():
     cases = {"nnxfit": None, f"DataLoader, {os.cpu_count()} workers": os.cpu_count(), "DataLoader, no workers": 0}
     with tempfile.TemporaryDirectory() as folder:
         write_photographs(folder, args.images)
-        results = interleaved(lambda name: in_new_process(images_a_second, folder, cases[name]), cases, args.repeats)
-    print_header("", "images a second", "nnxfit's over these")
+        results = interleaved(
+            lambda name: in_new_process(milliseconds_an_image, folder, cases[name]), cases, args.repeats
+        )
+    print_header("", "ms an image", "nnxfit's over these")
     for name, values in results.items():
         print_row(name, spread(values), ratio(results["nnxfit"], values))
 

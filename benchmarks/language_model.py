@@ -91,10 +91,10 @@ def tune_with_trl(train, test, **options):
 
 
 TUNERS = {
-    "TRL": (tune_with_trl, {}),
-    "TRL, grouped by length": (tune_with_trl, {"train_sampling_strategy": "group_by_length"}),
     "nnxfit": (tune_with_nnxfit, {}),
     "nnxfit, remat=True": (tune_with_nnxfit, {"remat": True}),
+    "TRL": (tune_with_trl, {}),
+    "TRL, grouped by length": (tune_with_trl, {"train_sampling_strategy": "group_by_length"}),
 }
 
 
@@ -122,7 +122,7 @@ def loss_in_peft(adapter, test):
     return float(np.mean(losses))
 
 
-def tokens_a_second(library, examples):
+def token_milliseconds(library, examples):
     """Greedy, with no end token, so that both make the same number of tokens. Reading the prompts is included."""
     from transformers import AutoTokenizer
 
@@ -145,7 +145,7 @@ def tokens_a_second(library, examples):
         def work():
             model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False)
 
-    return len(examples) * NEW_TOKENS / statistics.median(timings(work, 3)[1:])
+    return 1000 * statistics.median(timings(work, 3)[1:]) / NEW_TOKENS
 
 
 def attention_milliseconds(library):
@@ -179,11 +179,11 @@ def attention_milliseconds(library):
 def race_tuning(train, test, repeats):
     results = interleaved(lambda name: in_new_process(tune, name, train, test), TUNERS, repeats)
     print(f"\nThe test loss before tuning is {in_new_process(loss_in_peft, None, test):.3f}.")
-    print_header("", "seconds", "over TRL's", "peak MiB", "over TRL's", "updates", "test loss")
-    their_seconds, their_memory, _, _ = zip(*results["TRL"], strict=True)
+    print_header("", "seconds", "nnxfit's over it", "peak MiB", "nnxfit's over it", "updates", "test loss")
+    our_seconds, our_memory, _, _ = zip(*results["nnxfit"], strict=True)
     for name, rows in results.items():
         seconds, memory, updates, losses = zip(*rows, strict=True)
-        costs = spread(seconds), ratio(seconds, their_seconds), spread(memory), ratio(memory, their_memory)
+        costs = spread(seconds), ratio(our_seconds, seconds), spread(memory), ratio(our_memory, memory)
         print_row(name, *costs, updates[0], f"{statistics.median(losses):.3f}")
 
 
@@ -207,7 +207,7 @@ def main():
     if args.only in (None, "tuning"):
         race_tuning(examples[: args.examples], examples[args.examples :], args.repeats)
     for count in (1, 8) if args.only in (None, "generate") else ():
-        race(f"tokens a second, {count} at once", tokens_a_second, "Transformers", [examples[:count]], args.repeats)
+        race(f"ms a token, {count} at once", token_milliseconds, "Transformers", [examples[:count]], args.repeats)
     if args.only in (None, "attention"):
         race("attention, ms", attention_milliseconds, "PyTorch", [], args.repeats)
 

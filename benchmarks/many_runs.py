@@ -47,4 +47,4 @@ if __name__ == "__main__":
     times = interleaved(partial(in_new_process, measure), ["sweep", "reference loop"], REPEATS)
     for name, seconds in times.items():
         print(f"{name}: {spread(seconds)} s")
-    print("ratio:", ratio(times["reference loop"], times["sweep"]))
+    print("the sweep's time over the loop's:", ratio(times["sweep"], times["reference loop"]))

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import multiprocessing
 import os
 import pickle
@@ -19,6 +20,8 @@ import optax
 from helpers import ConvNet, Net, blobs, quiet_fit, scalars, weights
 
 from nnxfit import Best, Callback, Checkpoint, EarlyStop, Period, load_ckpt
+
+logging.getLogger("tensorboard").setLevel(logging.ERROR)  # its reader warns of every resume
 
 MODELS = {"mlp": lambda: Net(stateful=True), "conv": ConvNet}
 FILE_EVENTS = {"open", "os.rename", "os.mkdir", "os.remove", "os.rmdir"}
