@@ -19,7 +19,7 @@ from pathlib import Path
 
 BLOCK = re.compile(r"^```(python|yaml|console)\n(.*?)^```(?:\s*^```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
-NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]\d+)?( (ms|s|min|kB|MB)\b)?")
+NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]\d+)?( (ms|s|min|KiB|MiB)\b)?")
 
 
 def outline(line):

@@ -42,7 +42,7 @@ class Period:
         steps: a number of train steps.
         epochs: a number of passes over the training set.
         samples: a number of training examples.
-        seconds: time spent in `fit`, added up over all resumes.
+        seconds: time since training began, added up over all resumes. The setup before the banner does not count.
 
     >>> from nnxfit import Period
     >>> Period(samples=1e6)

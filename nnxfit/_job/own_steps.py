@@ -24,6 +24,7 @@ from nnxfit._job.probe import compile_apart, rows_to_try
 from nnxfit._job.uses import Tracer, Use, by_form, some_clock
 from nnxfit._steps.classes import Convention, Head, convention, label_form
 from nnxfit._steps.complete import Step, for_scoring
+from nnxfit._steps.gradient import GradientStep
 from nnxfit._steps.objective import Objective, noting_calls, parameters_of, refuse_a_loss
 from nnxfit._steps.readings import Mean, as_mean, logits_in, loss_and_metrics, scalar_loss, tracing_a_step
 from nnxfit._types import PyTree
@@ -237,6 +238,8 @@ def _obstacle(tracer: Tracer, objective: Objective, use: Use) -> str | None:
 
 def _read_eval_step(tracer: Tracer, eval_step: EvalStep, use: Use, said: Declaration) -> OwnScore:
     """A bare value is named "accuracy", unless it behaves as a loss."""
+    if isinstance(eval_step, GradientStep):
+        raise TypeError("eval_step got gradient_step(objective), which trains. To score, pass the objective itself.")
     refuse_a_loss("eval_step", eval_step, is_suspect=False)
     if (
         sum(

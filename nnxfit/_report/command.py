@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nnxfit._base import files, text
 from nnxfit._base.files import Row
-from nnxfit._report.listing import COLUMNS, HPARAM, RunList, as_table, list_runs, size, summarise
+from nnxfit._report.listing import COLUMNS, HPARAM, RunList, as_table, list_runs, summarise
 from nnxfit._store import runs
 from nnxfit._store.reader import find_run, read_run
 from nnxfit._store.runs import KINDS
@@ -105,7 +105,7 @@ def _show(given: argparse.Namespace) -> str:
         kept = text.some((each.name for each in runs.checkpoints(ckpt_dir, *KINDS)), 8) or "none"
         facts.append(("checkpoints", f"{text.short_path(ckpt_dir)}: {kept}"))
     facts += [("logs", text.short_path(log_dir))] if log_dir else []
-    facts.append(("size", size(row["bytes"])))
+    facts.append(("size", text.size(row["bytes"])))
     for number, launch in enumerate(run.record.launches):
         facts += [("resumed", f"at step {launch['step']:,}")] if number else []
         facts.append(("command", shlex.join(launch["command"])))

@@ -33,6 +33,8 @@ class Console(Reporter):
     def start(self, status: Status) -> None:
         self._mark = self._first = status
         resuming = {"resuming": f"at step {status.done.steps:,} (epoch {status.epoch})"} if status.done.steps else {}
+        if resuming and status.status != "running":
+            resuming["resuming"] += ", where the run had ended. For a new run, pass another log_name."
         self._say("\n".join(f"{name:<12}{printable(fact)}" for name, fact in {**self._facts, **resuming}.items()))
         if status.status == "running" and _redraws(sys.stdout):
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"

@@ -160,7 +160,7 @@ def as_table(rows: list[Row], also: Iterable[str] = ()) -> str:
             *[row["metric"] or "", _shown(text.number, row["best"])][2 - len(scores) :],
             _shown("{:,}".format, row["steps"]),
             _shown(text.duration, row["seconds"]),
-            size(row["bytes"]),
+            text.size(row["bytes"]),
             *(cells.get(row["path"], "") for cells in columns),
         ]
         for row in rows
@@ -168,14 +168,6 @@ def as_table(rows: list[Row], also: Iterable[str] = ()) -> str:
     header = ["name", "status", *scores, "steps", "time", "size", *(key.removeprefix(HPARAM) for key in shown)]
     hidden = [key.removeprefix(HPARAM) for key in varying if key not in shown]
     return text.table(header, lines) + (f"\nThe runs also differ in {text.some(hidden)}." if hidden else "")
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def _candidates(root: Path, prefix: str, levels: int) -> Iterator[tuple[Path, str]]:

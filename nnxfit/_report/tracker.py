@@ -123,7 +123,7 @@ class Tracker(Series):
                     self._busy_since = None
                     self._wake.wait()
             except Exception as error:
-                self._problem = self._problem or printable(f"failed ({type(error).__name__}: {error!s:.300})")
+                self._problem = self._problem or printable(f"failed ({type(error).__name__}: {error!s:.1000})")
                 is_connected, self._busy_since = False, None
                 if ending and pause == 0:
                     return

@@ -84,7 +84,10 @@ def add_lora(
     checks.rngs(rngs)
     chosen = _chosen(model, only)
     if again := [name for name, layer in chosen.items() if is_adapted(layer)]:
-        raise ValueError(f"There is an adapter in {text.some(again)} already. Call merge_lora first, or pass only=.")
+        raise ValueError(
+            f"There is an adapter in {text.some(again)} already. To start again, build or load the model anew. "
+            "To keep what it has learnt, call merge_lora first. To adapt other layers, pass only=."
+        )
     refused = {name: f"{name} ({why})" for name, layer in chosen.items() if (why := _obstacle(layer))}
     if refused:
         message = f"add_lora cannot adapt {text.some(refused.values(), 8)}."

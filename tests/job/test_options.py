@@ -260,3 +260,11 @@ def test_microbatches_say_where_they_change_the_update(loss, why):
 def test_options_that_cannot_work_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bare_fit(linear(), DATA, None, optax.sgd(0.1), **options)
+
+
+def test_a_gradient_step_given_as_an_eval_step_is_refused_with_the_fix():
+    step = gradient_step(lambda model, batch: cross_entropy(model(batch[0]), batch[1]))
+    with pytest.raises(TypeError, match="pass the objective itself"):
+        evaluate(Net(), DATA, step)
+    with pytest.raises(TypeError, match="pass the objective itself"):
+        bare_fit(Net(), DATA, DATA, train_step=step, eval_step=step)

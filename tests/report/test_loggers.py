@@ -293,3 +293,11 @@ def test_an_image_that_would_be_clipped_and_a_watch_that_is_never_due_give_warni
     callbacks = [Callback(lambda run: run.log(counts=100 * np.eye(3)), every=1), nnxfit.Watch(every=100)]
     with pytest.warns(UserWarning, match="'counts' has values far outside"), pytest.warns(match="counts epochs"):
         train([], epochs=1, callbacks=callbacks)
+
+
+@pytest.mark.slow
+def test_a_file_store_that_mlflow_refuses_gives_a_warning_with_the_way_out(monkeypatch, tmp_path):
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
+    with pytest.warns(UserWarning, match="MLFLOW_ALLOW_FILE_STORE"):
+        run = train([MLflow("digits", tracking_uri=(tmp_path / "mlruns").as_uri())], 1)
+    assert run.status == "finished"

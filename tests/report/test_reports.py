@@ -192,3 +192,13 @@ for cell in ("runs.plot()", "figure = runs.plot()", "runs.plot('a.png')"):
     shown.clear()
 """
     python("-c", script, IPYTHONDIR="ipython")
+
+
+def test_resuming_a_run_that_has_ended_says_so(capsys):
+    def banner(epochs):
+        fit(Net(), DATA, None, optax.sgd(0.1), num_epochs=epochs, batch_size=16, resume=True)
+        return capsys.readouterr().out
+
+    assert "resuming" not in banner(1)
+    assert "resuming    at step 3 (epoch 1), where the run had ended. For a new run," in banner(1)
+    assert "resuming    at step 3 (epoch 1)\n" in banner(2)
