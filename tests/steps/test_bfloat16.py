@@ -100,6 +100,7 @@ def test_the_compiled_step_needs_half_the_scratch_memory(kind):
         traced(step, lambda: stack(kind), batch).lower().compile().memory_analysis().temp_size_in_bytes
         for step in (HALF, gradient_step(objective))
     )
+    print(f"{kind}: {half / full:.2f} of the scratch memory of float32")  # for docs/devices.md
     assert half <= 0.55 * full
 
 
