@@ -22,8 +22,8 @@ def main():
     args = flags.parse_args()
     rows = {name: ROWS[name] for name in args.contenders}
     results = compare(rows, {name: REAL_MODELS[name] for name in args.jobs}, args.repeats, args.torch_python)
-    print_comparison(rows, results, "ms a step")
-    print_comparison(rows, results, "first epoch, s")
+    for figure in ("ms a step", "first epoch, s", "seconds"):
+        print_comparison(rows, results, figure)
 
 
 if __name__ == "__main__":
