@@ -1,4 +1,4 @@
-"""The time of one large matrix product in XLA and in PyTorch. Their ratio differs by processor, and moves all others."""
+"""The time of one large matrix product in XLA and in PyTorch. Their ratio differs from one processor to another."""
 
 import statistics
 
