@@ -38,10 +38,11 @@ def measure(examples, epochs, width, mapped=None):
 
 
 def main():
-    script = "import time, flax.nnx; t = time.perf_counter(); import nnxfit; print(time.perf_counter() - t)"
+    # The package imports its names on first use, so importing it alone would time nothing.
+    script = "import time, flax.nnx; t = time.perf_counter(); from nnxfit import fit; print(time.perf_counter() - t)"
     added = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
-    print(f"import nnxfit adds {added:.2f} s to importing Flax")
-    print_header("job", "seconds", "ratio", "peak MB")
+    print(f"importing fit adds {added:.2f} s to importing Flax")
+    print_header("job", "seconds", "ratio", "peak MiB")
     base = None
     for name, factors in {
         "base": {},
@@ -59,7 +60,7 @@ def main():
         seconds, megabytes = in_new_process(measure, examples, 1, 16, path)
     print(
         f"\nan epoch of a {MAPPED_GIGABYTES} GiB memory map, with {ALLOWED_GIGABYTES} GiB allowed: "
-        f"{seconds:.0f} s, {megabytes:.0f} MB private"
+        f"{seconds:.0f} s, {megabytes:.0f} MiB private"
     )
 
 
