@@ -18,7 +18,7 @@ from nnxfit._store import locks, runs
 from nnxfit._sweep.settings import Setting, differences, expand
 from nnxfit._sweep.table import Sweep, describe, outcome
 from nnxfit._types import Data
-from nnxfit.data._batches import is_whole_set
+from nnxfit.data._examples import is_whole_set
 
 Build = Callable[[Setting], object]
 

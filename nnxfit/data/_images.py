@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from nnxfit._base import checks
 from nnxfit._base.files import PathLike, local_path
 from nnxfit._base.text import counted, printable, some
-from nnxfit.data._batches import Seeded
+from nnxfit.data._examples import Seeded
 from nnxfit.data._image_files import SUFFIXES, decode
 
 Transform = Callable[..., Image.Image | np.ndarray]  # of an image, and perhaps a generator

@@ -15,8 +15,9 @@ from nnxfit._compat import grain_epochs
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, Json, PyTree
 from nnxfit.data import _blocks, _shares
-from nnxfit.data._batches import Batcher, Seeded
+from nnxfit.data._batches import Batcher
 from nnxfit.data._blocks import Block, Destination
+from nnxfit.data._examples import Seeded
 from nnxfit.data._fields import BatchSpec, label_key, spec_of
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import BatchReader

@@ -6,16 +6,8 @@ import numpy as np
 from nnxfit._base import checks
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data
-from nnxfit.data._batches import (
-    DEFAULT_BATCH_SIZE,
-    Batches,
-    are_examples,
-    batcher_of,
-    is_indexable,
-    is_whole_set,
-    may_be_whole_set,
-    refuse_splits,
-)
+from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, batcher_of
+from nnxfit.data._examples import are_examples, is_indexable, is_whole_set, may_be_whole_set, refuse_splits
 from nnxfit.data._fields import lengths
 from nnxfit.data._indexed import IndexedBatches, IndexedExamples
 from nnxfit.data._reader import BatchReader, NotConverted, is_array, is_column, is_list_of_rows, stack_rows, to_numpy

@@ -13,7 +13,7 @@ from nnxfit._base.text import some
 from nnxfit._compat import grain_epochs
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, RawItem
-from nnxfit.data._batches import Rows, Subset, by_position, is_fields, is_indexable, read_all, refuse_splits
+from nnxfit.data._examples import Rows, Subset, by_position, is_fields, is_indexable, read_all, refuse_splits
 from nnxfit.data._fields import label_key, map_columns
 from nnxfit.data._images import ImageFolder
 from nnxfit.data._reader import fields_of

@@ -12,7 +12,7 @@ from nnxfit._base import checks, text
 from nnxfit._base.task import PADDING
 from nnxfit._compat.classes import instance_of
 from nnxfit._types import Data, Node, RawItem
-from nnxfit.data._batches import refuse_splits
+from nnxfit.data._examples import refuse_splits
 from nnxfit.data._fields import ANSWER_MASKS, MASK, TOKENS, WEIGHTS
 
 Message = dict[str, RawItem]

@@ -16,7 +16,8 @@ from nnxfit._inference import predict
 from nnxfit._store.model import load_ckpt
 from nnxfit._sweep.sweep import Build, fit_arguments_from, sweep
 from nnxfit._types import Data
-from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches, is_whole_set
+from nnxfit.data._batches import DEFAULT_BATCH_SIZE, Batches
+from nnxfit.data._examples import is_whole_set
 from nnxfit.data._fields import common_length
 from nnxfit.privacy._audit import (
     DEFAULT_FPRS,
